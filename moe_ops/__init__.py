@@ -1,0 +1,20 @@
+"""Fused Mixture-of-Experts kernels as PyTorch operators."""
+
+from . import kernels  # noqa: F401 (registers the operators' kernels)
+from .functional import combine, explain, fused_experts, grouped_mm, route, sort_tokens
+from .modules import Experts, MoE
+from .quant import QuantizedWeight, quantize
+
+__version__ = "0.1.0"
+__all__ = [
+    "Experts",
+    "MoE",
+    "QuantizedWeight",
+    "combine",
+    "explain",
+    "fused_experts",
+    "grouped_mm",
+    "quantize",
+    "route",
+    "sort_tokens",
+]

@@ -1,0 +1,1 @@
+"""The kernels behind the operators, and the choice among them."""

@@ -1,0 +1,84 @@
+"""The layer as modules: `Experts` holds the weights, and `MoE` adds the router and a shared expert."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .functional import AnyWeight, fused_experts, route
+
+
+class Experts(nn.Module):
+    """A stack of experts. `options` are passed to every `fused_experts` call."""
+
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        w1: AnyWeight,
+        w2: AnyWeight,
+        activation: str = "silu",
+        *,
+        w1_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for name, value in options.items():
+            if isinstance(value, Tensor):
+                raise ValueError(f"{name} would not move or save with the module: pass a QuantizedWeight that holds it")
+        self.w1, self.w2 = _as_parameter(w1), _as_parameter(w2)
+        self.w1_bias, self.w2_bias = _as_parameter(w1_bias), _as_parameter(w2_bias)
+        self.register_buffer("expert_map", expert_map)
+        self.activation, self.options = activation, options
+
+    @property
+    def num_experts(self) -> int:
+        return self.w1.shape[0]
+
+    def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
+        held = {"w1_bias": self.w1_bias, "w2_bias": self.w2_bias, "expert_map": self.expert_map}
+        options = {**{name: t for name, t in held.items() if t is not None}, **self.options, **options}
+        return fused_experts(hidden_states, self.w1, self.w2, topk_weights, topk_ids, self.activation, **options)
+
+    def extra_repr(self) -> str:
+        experts, hidden, intermediate = self.w2.shape
+        return f"experts={experts}, hidden={hidden}, intermediate={intermediate}, activation={self.activation}"
+
+
+class MoE(nn.Module):
+    """A whole layer on [..., hidden]: `experts(x, *route(router(x))) + shared_expert(x)`.
+
+    `router` is a module that gives logits, or its weight [experts, hidden]. `bias` and `routing` are passed to
+    `route`, so a `scale` applies to the routed experts only.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        router: nn.Module | Tensor,
+        experts: nn.Module,
+        top_k: int,
+        shared_expert: nn.Module | None = None,
+        *,
+        bias: Tensor | None = None,
+        **routing: Any,
+    ) -> None:
+        super().__init__()
+        self.router, self.experts, self.shared_expert = _as_parameter(router), experts, shared_expert
+        self.top_k, self.routing = top_k, routing
+        self.register_buffer("bias", bias)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        logits = torch.nn.functional.linear(x, self.router) if isinstance(self.router, Tensor) else self.router(x)
+        out = self.experts(x, *route(logits, self.top_k, self.bias, **self.routing))
+        if self.shared_expert is not None:
+            out = out + self.shared_expert(x)
+        return out.view(hidden_states.shape)
+
+
+def _as_parameter(value: Any) -> Any:
+    return nn.Parameter(value) if isinstance(value, Tensor) and not isinstance(value, nn.Parameter) else value

@@ -1,0 +1,27 @@
+"""The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
+
+from .experts import Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
+from .formats import Format, parse_format
+from .products import bind_grouped_mm, check_combine
+from .registry import implement, ops
+from .routing import check_route, check_sort_tokens
+from .weights import Weight, check_weight
+
+__all__ = [
+    "Activation",
+    "ExpertsCall",
+    "Format",
+    "Weight",
+    "bind_experts",
+    "bind_grouped_mm",
+    "check_combine",
+    "check_experts",
+    "check_out",
+    "check_overlap",
+    "check_route",
+    "check_sort_tokens",
+    "check_weight",
+    "implement",
+    "ops",
+    "parse_format",
+]

@@ -1,0 +1,65 @@
+"""`grouped_mm` and `combine`: with `sort_tokens`, the parts of a layer whose activation cannot be fused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import FLOATS, check_optional, check_tensor
+from .formats import parse_format
+from .registry import define
+from .weights import Weight, check_weight
+
+
+def bind_grouped_mm(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    w_bias: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    w_zp: Tensor | None = None,
+    w_global_scale: Tensor | None = None,
+    w_perm: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    *,
+    w_format: str = "dense",
+    top_k: int = 1,
+) -> tuple[Tensor, Weight, Tensor, Tensor | None, int]:
+    """Checks the arguments, and returns x, the weight, offsets, order and top_k."""
+    weight = Weight(w, parse_format(w_format, "w_format"), w_bias, w_scale, w_zp, w_global_scale, w_perm, a_scale)
+    check_tensor("x", x, ("rows", "inputs"), FLOATS, w.device)
+    check_weight("w", weight, ("experts", "outputs", x.shape[1]), x.dtype)
+    check_tensor("offsets", offsets, (w.shape[0] + 1,), (torch.int32,), x.device)
+    if top_k < 1 or (order is None and top_k != 1):
+        raise ValueError(f"top_k must be positive, and 1 without order, but is {top_k}")
+    check_optional("order", order, (x.shape[0] * top_k,), (torch.int32,), x.device)
+    return x, weight, offsets, order, top_k
+
+
+def _fake_grouped_mm(*tensors: Any, **options: Any) -> Tensor:
+    x, weight, _, _, top_k = bind_grouped_mm(*tensors, **options)
+    return x.new_empty(x.shape[0] * top_k, weight.values.shape[1])
+
+
+def check_combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> None:
+    check_tensor("y", y, ("rows", "hidden"), FLOATS, y.device)
+    check_tensor("places", places, ("tokens", "top_k"), (torch.int32,), y.device)
+    check_tensor("topk_weights", topk_weights, places.shape, FLOATS, y.device)
+
+
+def _fake_combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
+    check_combine(y, places, topk_weights)
+    return y.new_empty(places.shape[0], y.shape[1])
+
+
+# Row i of expert e is w[e] @ x[order[i] // top_k] + w_bias[e], or takes x[i] without order. Rows of no expert are 0.
+define(
+    """grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? order=None, Tensor? w_bias=None, Tensor? w_scale=None,
+    Tensor? w_zp=None, Tensor? w_global_scale=None, Tensor? w_perm=None, Tensor? a_scale=None, *,
+    str w_format='dense', int top_k=1) -> Tensor""",
+    _fake_grouped_mm,
+)
+
+# out[t] = sum over j of topk_weights[t, j] * y[places[t, j]], in the order of j. A place outside y is skipped.
+define("combine(Tensor y, Tensor places, Tensor topk_weights) -> Tensor", _fake_combine)

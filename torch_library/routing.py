@@ -1,0 +1,73 @@
+"""`route`, which picks each token's experts, and `sort_tokens`, which orders the picks by expert."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
+from .registry import define
+
+MAX_ROUTED_EXPERTS = 4096  # one block holds a token's scores
+
+
+def check_route(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, int, Tensor | None, str, bool, int, int, float]:
+    """Returns the arguments in order, with their defaults restored."""
+    check_tensor("logits", logits, ("tokens", "experts"), FLOATS, logits.device)
+    experts = logits.shape[1]
+    check_optional("bias", bias, (experts,), FLOATS, logits.device)
+    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    if experts > MAX_ROUTED_EXPERTS:
+        raise ValueError(f"logits has {experts} experts, but route takes at most {MAX_ROUTED_EXPERTS}")
+    if num_groups < 1 or experts % num_groups:
+        raise ValueError(f"num_groups must divide the {experts} experts, but is {num_groups}")
+    if not 1 <= top_groups <= num_groups:
+        raise ValueError(f"top_groups must be from 1 to num_groups ({num_groups}), but is {top_groups}")
+    eligible = experts // num_groups * top_groups
+    if not 1 <= top_k <= eligible:
+        raise ValueError(f"top_k must be from 1 to the {eligible} experts that a token can pick, but is {top_k}")
+    return logits, top_k, bias, scoring, renormalize, num_groups, top_groups, scale
+
+
+def _fake_route(logits: Tensor, top_k: int, *bias: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    check_route(logits, top_k, *bias, **options)
+    shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
+    return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=torch.int32)
+
+
+def check_sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> None:
+    check_tensor("topk_ids", topk_ids, ("tokens", "top_k"), INDICES, topk_ids.device)
+    check_optional("expert_map", expert_map, ("global experts",), INDICES, topk_ids.device)
+    if num_experts < 1:
+        raise ValueError(f"num_experts must be positive, but is {num_experts}")
+
+
+def _fake_sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> tuple[Tensor, ...]:
+    check_sort_tokens(topk_ids, num_experts, expert_map)
+    shapes = (topk_ids.numel(),), topk_ids.shape, (num_experts + 1,)
+    return tuple(topk_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+define(
+    """route(Tensor logits, int top_k, Tensor? bias=None, *, str scoring='softmax', bool renormalize=True,
+    int num_groups=1, int top_groups=1, float scale=1.0) -> (Tensor weights, Tensor ids)""",
+    _fake_route,
+)
+
+# A slot is one token's pick, numbered token * top_k + j. `order` lists the slots by expert, then by number, with
+# skipped ones last. `places` is its inverse, with -1 for skipped slots. Expert e has offsets[e] to offsets[e + 1].
+define(
+    """sort_tokens(Tensor topk_ids, SymInt num_experts, Tensor? expert_map=None)
+    -> (Tensor order, Tensor places, Tensor offsets)""",
+    _fake_sort_tokens,
+)
