@@ -1,0 +1,63 @@
+"""The `gpu` mark, and fixtures that run one test on every back end."""
+
+import interpreter
+import pytest
+import torch
+from reference import Backend
+
+from moe_ops import kernels
+from moe_ops.backends.choose import load
+
+HAS_GPU = torch.cuda.is_available()
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
+
+if not HAS_GPU:
+    interpreter.enable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=40, help="how many random layers test_property.py draws")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if not HAS_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("needs a GPU")
+
+
+def _backend(name):
+    if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return Backend(name, "cuda" if HAS_GPU and name != "torch" else "cpu")
+
+
+@pytest.fixture(params=["torch", "triton", *GPU_BACKENDS[1:]])
+def backend(request):
+    """Each back end's name and device. Without a GPU, Triton is interpreted."""
+    return _backend(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    return _backend(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS[1:])
+def cuda_backend(request):
+    return _backend(request.param)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def general_backend(request, monkeypatch):
+    """The two back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
+    if request.param == "triton" and not HAS_GPU:
+        monkeypatch.setattr(kernels, "general_backend", lambda device: load("triton"))
+    return _backend(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

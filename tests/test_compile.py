@@ -1,0 +1,150 @@
+"""The operators under `opcheck`, `torch.compile` and `torch.export`."""
+
+import io
+
+import pytest
+import torch
+from reference import BF16, FORMATS, FP8, FP32, ONE_OF_EACH_KIND, Backend, assert_same_bits, make_case
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import moe_ops
+from moe_ops.contract import ops
+from moe_ops.functional import unwrap
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def operator_arguments(case):
+    options = dict(case.options)
+    return (case.x, unwrap("w1", case.w1, options), unwrap("w2", case.w2, options), case.weights, case.ids), options
+
+
+def opcheck(operator, arguments, options=None):
+    """Its schema test compares inputs by arithmetic that FP8 lacks, so there they are compared as bytes."""
+    tensors = [t for t in (*arguments, *(options or {}).values()) if torch.is_tensor(t)]
+    in_fp8 = [(t, t.clone()) for t in tensors if t.dtype == FP8]
+    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    torch.library.opcheck(operator, arguments, options, test_utils=tests if in_fp8 else [*tests, "test_schema"])
+    assert all(torch.equal(t.view(torch.uint8), before.view(torch.uint8)) for t, before in in_fp8)
+
+
+@pytest.mark.parametrize("format", [*ONE_OF_EACH_KIND, "int4-g32+zp+perm", "fp8-static"])
+def test_opcheck_fused_experts(device, format):
+    opcheck(ops.fused_experts.default, *operator_arguments(make_case(Backend("auto", device), format, bias=True)))
+
+
+@pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
+def test_opcheck_mutating_forms(device, format):
+    arguments, options = operator_arguments(make_case(Backend("auto", device), format))
+    opcheck(ops.fused_experts.out, arguments, {**options, "out": torch.zeros_like(arguments[0])})
+    opcheck(ops.fused_experts_.default, arguments, options)
+
+
+def test_opcheck_parts(device):
+    case = make_case(Backend("auto", device))
+    order, places, offsets = moe_ops.sort_tokens(case.ids, 4)
+    opcheck(ops.route.default, (case.x, 3, case.x[0].float()), {"num_groups": 4, "top_groups": 2})
+    opcheck(ops.sort_tokens.default, (case.ids, 4))
+    opcheck(ops.grouped_mm.default, (case.x, case.w1, offsets, order), {"top_k": 2})
+    opcheck(ops.combine.default, (case.x.repeat(2, 1), places, case.weights))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_fullgraph(device, format):
+    case = make_case(Backend("auto", device), format, bias=True)
+    compiled = torch.compile(case.module(), fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(case.x, case.weights, case.ids), case.run())
+
+
+def test_no_tokens(backend):
+    case = make_case(backend, tokens=0)
+    compiled = torch.compile(moe_ops.fused_experts, fullgraph=True, backend="aot_eager")
+    assert compiled(*case.arguments, backend=backend.name).shape == (0, 64)
+
+
+def whole_layer(case):
+    return moe_ops.MoE(torch.eye(4, 64).to(case.x), case.module(), top_k=2)
+
+
+@pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
+def test_one_graph_serves_every_token_count(device, format):
+    case = make_case(Backend("auto", device), format, tokens=1000, chunk_size=300)
+    layer, counter = whole_layer(case), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    for tokens in (3, 2, 15, 17, 33, 257, 1000):
+        x = case.x[:tokens].clone()
+        assert_same_bits(compiled(x), layer(x))
+    assert counter.frame_count == 1
+
+
+class WritesItsBuffer(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.experts = case.module()
+        self.register_buffer("states", torch.zeros_like(case.x))
+
+    def forward(self, x, weights, ids):
+        states = self.states[: x.shape[0]]
+        states.copy_(x)
+        ops.fused_experts_(states, self.experts.w1, self.experts.w2, weights, ids)
+        return states
+
+
+def test_in_place_on_a_buffer_under_inductor(device):
+    case = make_case(Backend("auto", device), tokens=300)
+    module, counter = WritesItsBuffer(case), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(module, fullgraph=True, backend=counter)
+    for tokens in (3, 2, 17, 257):
+        part = case.first(tokens)
+        inputs = [t.clone() for t in (part.x, part.weights, part.ids)]
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        compiled(*inputs)
+        assert_same_bits(module.states[:tokens], part.run())
+    assert counter.frame_count == 1
+
+
+def test_mutating_forms_keep_their_order_under_inductor(device):
+    case = make_case(Backend("auto", device), dtype=FP32)
+
+    def layers(x, out):
+        before = x * 2
+        ops.fused_experts_(x, *case.arguments[1:])
+        moe_ops.fused_experts(x, *case.arguments[1:], out=out)
+        moe_ops.fused_experts(out, *case.arguments[1:], out=out)
+        return before + x
+
+    got, expected = ([case.x.clone(), torch.empty_like(case.x)] for _ in range(2))
+    got.append(torch.compile(layers, fullgraph=True)(*got))
+    expected.append(layers(*expected))
+    assert_same_bits(got, expected)
+
+
+def test_the_parts_under_inductor(device):
+    case = make_case(Backend("auto", device), activation="relu2")
+
+    def layer(x, weights, ids):
+        order, places, offsets = moe_ops.sort_tokens(ids, 4)
+        h = moe_ops.grouped_mm(x, case.w1, offsets, order, 2).relu().square()
+        return moe_ops.combine(moe_ops.grouped_mm(h, case.w2, offsets), places, weights)
+
+    case.check(torch.compile(layer, fullgraph=True, dynamic=True)(case.x, case.weights, case.ids))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
+def test_export(device, format, strict):
+    case = make_case(Backend("auto", device), format, BF16, tokens=9)
+    layer, file = whole_layer(case), io.BytesIO()
+    program = torch.export.export(
+        layer, (case.x[:5].clone(),), dynamic_shapes=[{0: torch.export.Dim("tokens")}], strict=strict
+    )
+    assert {ops.route.default, ops.fused_experts.default} <= {node.target for node in program.graph.nodes}
+    torch.export.save(program, file)
+    file.seek(0)
+    assert_same_bits(torch.export.load(file).module()(case.x), layer(case.x))

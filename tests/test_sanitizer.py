@@ -1,0 +1,42 @@
+"""Each kernel and format once, small enough for compute-sanitizer:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest tests/test_sanitizer.py
+
+Without the caching allocator a tensor ends where its allocation does, so a read past it shows. The oracle stays on the
+CPU, where it is not instrumented.
+"""
+
+import pytest
+import torch
+from reference import BF16, FAST_FORMATS, FP16, Backend, make_case
+
+import moe_ops
+
+pytestmark = pytest.mark.gpu
+
+
+def check(backend, format, dtype, tokens, **options):
+    sizes = {"tokens": tokens, "experts": 3, "hidden": 160, "intermediate": 96}
+    case = make_case(Backend(backend, "cpu"), format, dtype, bias=True, **sizes, **options)
+    case.ids[::3, 0] = torch.tensor([3, -1, 2**31 - 1] * tokens)[: len(case.ids[::3])]
+    case = case.replace(expert_map=torch.tensor([2, 0, 1], dtype=torch.int32))
+    got = case.module().cuda()(case.x.cuda(), case.weights.cuda(), case.ids.cuda())
+    case.check(got.cpu())
+
+
+@pytest.mark.parametrize("format", FAST_FORMATS)
+def test_cuda_kernels(cuda_backend, format):
+    check(cuda_backend.name, format, BF16, 1)
+    check(cuda_backend.name, format, FP16, 19, activation="swigluoai")
+    check(cuda_backend.name, format, BF16, 210)
+
+
+@pytest.mark.parametrize("format", ["dense", "int4-g32+zp+perm", "fp8-b128x128-group"])
+def test_triton(format):
+    check("triton", format, BF16, 19)
+
+
+def test_route():
+    logits = torch.randn(5, 60, generator=torch.Generator().manual_seed(0))
+    got, expected = (moe_ops.route(t, 6, num_groups=3, top_groups=2) for t in (logits.cuda(), logits))
+    torch.testing.assert_close(got, expected, check_device=False)
