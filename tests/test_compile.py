@@ -5,7 +5,6 @@ import io
 import pytest
 import torch
 from reference import BF16, FORMATS, FP8, FP32, ONE_OF_EACH_KIND, Backend, assert_same_bits, make_case
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import moe_ops
 from moe_ops.contract import ops
@@ -14,8 +13,9 @@ from moe_ops.functional import unwrap
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    """A second graph for the same function fails the test."""
     torch.compiler.reset()
-    with torch.no_grad():
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
         yield
 
 
@@ -74,12 +74,11 @@ def whole_layer(case):
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
 def test_one_graph_serves_every_token_count(device, format):
     case = make_case(Backend("auto", device), format, tokens=1000, chunk_size=300)
-    layer, counter = whole_layer(case), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    layer = whole_layer(case)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens in (3, 2, 15, 17, 33, 257, 1000):
         x = case.x[:tokens].clone()
         assert_same_bits(compiled(x), layer(x))
-    assert counter.frame_count == 1
 
 
 class WritesItsBuffer(torch.nn.Module):
@@ -97,8 +96,8 @@ class WritesItsBuffer(torch.nn.Module):
 
 def test_in_place_on_a_buffer_under_inductor(device):
     case = make_case(Backend("auto", device), tokens=300)
-    module, counter = WritesItsBuffer(case), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(module, fullgraph=True, backend=counter)
+    module = WritesItsBuffer(case)
+    compiled = torch.compile(module, fullgraph=True)
     for tokens in (3, 2, 17, 257):
         part = case.first(tokens)
         inputs = [t.clone() for t in (part.x, part.weights, part.ids)]
@@ -106,7 +105,6 @@ def test_in_place_on_a_buffer_under_inductor(device):
             torch._dynamo.mark_dynamic(tensor, 0)
         compiled(*inputs)
         assert_same_bits(module.states[:tokens], part.run())
-    assert counter.frame_count == 1
 
 
 def test_mutating_forms_keep_their_order_under_inductor(device):
