@@ -116,7 +116,7 @@ def _take(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor[torch.arange(len(rows), device="cpu")[:, None], rows]
 
 
-def _regroup(indices: Tensor, size: int) -> tuple[int, Tensor]:
+def regroup(indices: Tensor, size: int) -> tuple[int, Tensor]:
     """The longest groups of `indices` [E, n] that each stay inside one old group of `size`, and those old groups."""
     groups = indices // size
     size = math.gcd(size, *(groups.diff().any(0).nonzero()[:, 0] + 1).tolist())
@@ -133,7 +133,7 @@ def _take_rows(weight: AnyWeight, rows: Tensor) -> AnyWeight:
         elif name in ("perm", "input_scale"):
             tensors[name] = tensor.clone()
         elif format.block_rows:
-            block_rows, blocks = _regroup(rows, format.block_rows)
+            block_rows, blocks = regroup(rows, format.block_rows)
             format, tensors[name] = format._replace(block_rows=block_rows), _take(tensor, blocks)
         else:
             tensors[name] = _take(tensor.mT, rows).mT
@@ -147,7 +147,7 @@ def _take_columns(weight: AnyWeight, columns: range) -> AnyWeight:
         return weight[..., span].clone(memory_format=torch.contiguous_format)
     format, groups = parse_format(weight.format), [0]
     if format.group_size:
-        group_size, kept = _regroup(torch.tensor([columns], device="cpu"), format.group_size)
+        group_size, kept = regroup(torch.tensor([columns], device="cpu"), format.group_size)
         format, groups = format._replace(group_size=group_size), kept[0].tolist()
     tensors = {}
     for name, tensor in weight.named_buffers():
