@@ -1,5 +1,7 @@
 """The layer as modules: `Experts` holds the weights, and `MoE` adds the router and a shared expert."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +34,27 @@ class Experts(nn.Module):
         self.w1_bias, self.w2_bias = _as_parameter(w1_bias), _as_parameter(w2_bias)
         self.register_buffer("expert_map", expert_map)
         self.activation, self.options = activation, options
+
+    @staticmethod
+    def from_pretrained(
+        source: str | os.PathLike[str],
+        prefix: str,
+        *,
+        experts: Sequence[int] | None = None,
+        tensor_parallel: tuple[int, int] = (0, 1),
+        dtype: torch.dtype | None = None,
+        device: torch.device | str = "cpu",
+        **options: Any,
+    ) -> "Experts":
+        """Read the experts under `prefix` from a folder or a Hub id. Quantised ones stay packed.
+
+        `experts` lists the ones to read, which become experts 0, 1, ... of the result, and `tensor_parallel` is a
+        rank and a world size. `dtype` is for weights and biases that are not quantised. `options` are those of
+        `Experts`, and of `hf_hub_download`, such as `revision`.
+        """
+        from .checkpoints import load_experts  # it needs safetensors, and builds on this module
+
+        return load_experts(source, prefix, experts, tensor_parallel, dtype, device, options)
 
     @property
     def num_experts(self) -> int:

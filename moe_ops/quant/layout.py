@@ -8,6 +8,8 @@ One shift and one mask then give two neighbouring inputs in the halves of a regi
 quad feeds to a tensor core. Rows can be sliced or reordered as they are, and a width is padded only to 32.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -64,3 +66,14 @@ def normalize_mxfp4(exponents: Tensor) -> tuple[Tensor, Tensor]:
     """
     largest = exponents.amax(-2, keepdim=True).int()
     return (exponents - largest + 127).clamp(min=0).to(torch.uint8), torch.exp2(largest.squeeze(-2) - 127.0)
+
+
+def stack_experts(experts: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
+    """Stack each expert's tensors as they come, so that only one expert is ever held twice."""
+    stacks: dict[str, Tensor] = {}
+    for index, tensors in enumerate(experts):
+        for name, tensor in tensors.items():
+            if name not in stacks:
+                stacks[name] = tensor.new_empty(count, *tensor.shape)
+            stacks[name][index] = tensor
+    return stacks

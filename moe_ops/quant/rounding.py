@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Format, parse_format
-from .layout import E2M1, normalize_mxfp4, pack_codes
+from .layout import E2M1, normalize_mxfp4, pack_codes, stack_experts
 from .weight import QuantizedWeight
 
 FP8_MAX = 448.0
@@ -36,20 +36,16 @@ def quantize(
         raise ValueError(f"zero_point has no meaning in {chosen}")
     if (input_scale is not None) != (chosen.activations == "static"):
         raise ValueError(f"input_scale goes with a static format such as fp8-static, and only there; this is {chosen}")
-    stacks: dict[str, Tensor] = {}
-    for index, expert in enumerate(w):
-        if not expert.isfinite().all():
+
+    def round_expert(index: int) -> dict[str, Tensor]:
+        if not w[index].isfinite().all():
             raise ValueError(f"w has a NaN or an infinity in expert {index}")
-        if chosen.kind == "fp8":
-            tensors = _round_fp8(expert.float(), chosen, per_tensor)
-        elif chosen.kind in ("int4", "int8"):
-            tensors = _round_integers(expert, chosen, chosen.kind == "int4" if zero_point is None else zero_point)
-        else:
-            tensors = _round_fp4(expert.float(), chosen)
-        for name, tensor in tensors.items():
-            if name not in stacks:
-                stacks[name] = tensor.new_empty(len(w), *tensor.shape)
-            stacks[name][index] = tensor
+        if chosen.kind in ("int4", "int8"):
+            return _round_integers(w[index], chosen, chosen.kind == "int4" if zero_point is None else zero_point)
+        real = w[index].float()
+        return _round_fp8(real, chosen, per_tensor) if chosen.kind == "fp8" else _round_fp4(real, chosen)
+
+    stacks = stack_experts(map(round_expert, range(len(w))), len(w))
     if input_scale is not None:
         stacks["input_scale"] = torch.as_tensor(input_scale, dtype=torch.float32, device=w.device)
     return QuantizedWeight(str(chosen), w.shape[2], **stacks)

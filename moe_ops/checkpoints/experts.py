@@ -1,0 +1,69 @@
+"""`Experts.from_pretrained`: a layer's weights, with the activation that the model's config gives."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modules import Experts
+from ..parallel.sharding import expert_subset, tensor_shard
+from .files import HUB_OPTIONS, Checkpoint, first
+from .layer import Layer
+from .stack import Device
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
+}
+
+
+def load_experts(
+    source: str | os.PathLike[str],
+    prefix: str,
+    experts: Sequence[int] | None,
+    tensor_parallel: tuple[int, int],
+    dtype: torch.dtype | None,
+    device: Device,
+    options: dict[str, Any],
+) -> Experts:
+    checkpoint = Checkpoint(source, **{name: options.pop(name) for name in HUB_OPTIONS if name in options})
+    config = checkpoint.text_config
+    options = {**({} if "activation" in options else _activation(config)), **options}
+    if str(config.get("model_type")).startswith("llama4"):
+        options.setdefault("apply_router_weight_on_input", True)
+    layer = Layer(checkpoint, prefix, is_gated=options["activation"] != "relu2")
+    is_gpt_oss = config.get("model_type") == "gpt_oss"
+    interleaved = layer.is_fused and options.pop("interleaved", is_gpt_oss)
+    if interleaved != (options["activation"] == "swigluoai"):
+        options["interleaved"] = interleaved
+    weights = layer.read(experts, tensor_parallel, interleaved=interleaved, needs_bias=is_gpt_oss, device=device)
+    is_dense = isinstance(weights.w1, Tensor) and isinstance(weights.w2, Tensor)
+    held: dict[str, Any] = {
+        name: nn.Parameter(weight.to(dtype), is_dense) if isinstance(weight, Tensor) else weight
+        for name, weight in weights._asdict().items()
+    }
+    module = Experts(**held, **options)
+    if layer.is_packed_already and experts is not None:
+        module = expert_subset(module, experts)
+    return tensor_shard(module, *tensor_parallel) if layer.is_packed_already and tensor_parallel != (0, 1) else module
+
+
+def _activation(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") in ("gpt_oss", "openai_privacy_filter") or config.get("swiglu_alpha") is not None:
+        given = {key: float(config[key]) for key in ("swiglu_alpha", "swiglu_limit") if config.get(key) is not None}
+        return {"activation": "swigluoai", **given}
+    name = first(config, "mlp_hidden_act", "hidden_activation", "hidden_act", default="silu")
+    clamp = next((key for key in ("swiglu_limit", "swiglu_limits", "mlp_gate_softcap") if config.get(key)), None)
+    if clamp or str(name) not in _ACTIVATIONS:
+        raise ValueError(
+            f"config.json gives the activation {name!r}{f' with {clamp}' if clamp else ''}, which fused_experts "
+            "does not have: pass activation=, or use moe_ops.hf.from_pretrained, which runs the model's own"
+        )
+    return {"activation": _ACTIVATIONS[name]}

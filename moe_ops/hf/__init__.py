@@ -1,0 +1,12 @@
+"""transformers models on moe_ops. Importing this registers `experts_implementation="moe_ops"`."""
+
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .forward import NAME, experts_forward
+from .loading import from_pretrained, lay_out
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+
+__all__ = ["from_pretrained", "lay_out"]

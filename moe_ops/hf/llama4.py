@@ -1,0 +1,35 @@
+"""Llama 4, whose layer runs every expert on every token and takes no `experts_implementation`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
+
+from .forward import forward_fused, fused_gate
+
+
+class RoutedExperts(Llama4TextExperts):
+    has_gate, has_bias, is_transposed, is_concatenated = True, False, True, True
+    _apply_gate = _default_apply_gate
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+        gate = fused_gate(self)
+        if gate is None:
+            raise ValueError(f"fused_experts does not have Llama 4's activation, {self.act_fn}")
+        options = {**gate, "apply_router_weight_on_input": True}
+        return forward_fused(self, hidden_states, top_k_index, top_k_weights, options)
+
+
+class RoutedMoe(Llama4TextMoe):
+    def forward(self, hidden_states: Tensor) -> Any:
+        x = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(x)
+        weights, ids = scores.topk(self.top_k)
+        return self.shared_expert(x) + self.experts(x, ids, weights), logits
+
+
+def route_llama4(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is Llama4TextMoe:
+            module.__class__, module.experts.__class__ = RoutedMoe, RoutedExperts
