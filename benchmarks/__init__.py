@@ -1,0 +1,1 @@
+"""Measurements for the documentation. Run each from the repository's root, as `python -m benchmarks.NAME`."""
