@@ -1,0 +1,47 @@
+"""What every launcher needs: the device's limits, tensors in one layout, and a launch on the right device."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from .tiles import Device
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    if device.type != "cuda":
+        if not triton.knobs.runtime.interpret:
+            raise ValueError(
+                f"backend 'triton' needs tensors on a GPU, or TRITON_INTERPRET=1, but they are on {device}"
+            )
+        return Device("interpreter", 90, 227 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Device(properties.name, 0, properties.shared_memory_per_block)
+    return Device(properties.name, 10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+
+
+def dense(tensor: Any) -> Any:
+    """A tensor as contiguous and aligned, or None. Triton would compile a kernel again for each other layout."""
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument. Grids have one dimension, since the others end at 65,535."""
+    if programs:
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *arguments, **options)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`. Triton's own helpers cost microseconds when called on the host."""
+    return 1 << max(size - 1, 0).bit_length()

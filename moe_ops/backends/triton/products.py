@@ -1,0 +1,184 @@
+"""The grouped product, which serves both projections and `grouped_mm`.
+
+    out[i] = activation(w[e] @ x[order[i] // top_k] + bias[e]),  for the rows i of expert e
+
+A program computes one tile of rows, from the table of `sorting.py`, by one block of columns. Gate and up rows are read
+in turn, so that each pair of sums lands in one thread.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...contract import Activation, Weight
+from .activations import activate
+from .launch import cdiv, dense, describe_device, launch
+from .rounding import round_inputs
+from .sorting import find_tile
+from .tiles import INPUT_GROUP, Projection, Tile, rounds_inputs
+from .weights import Stack, describe_weight, load_row_scales, load_stored, load_weights, scale_index
+
+_INPUT_GROUP = tl.constexpr(INPUT_GROUP)
+
+
+class Settings(NamedTuple):
+    top_k: int  # 0 when x is already in sorted order
+    gated: bool
+    weight_on_input: bool
+    input_groups: int  # scales in a row of x
+    width: int  # of one program's block of the result
+    blocks: int
+
+
+def project(
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    table: Tensor,
+    tile: Tile,
+    order: Tensor | None,
+    top_k: int = 0,
+    activation: Activation | None = None,
+    slot_weights: Tensor | None = None,
+    saved: Tensor | None = None,
+) -> None:
+    """Fill the experts' rows of `out`. `slot_weights` scale the inputs of an activation, and otherwise the result."""
+    x, x_scale = dense(x), None
+    stack, layout = describe_weight(weight, x.shape[1])
+    projection = Projection(weight.format, layout.rows, layout.columns, x.element_size())
+    if rounds_inputs(projection, tile.block_m, describe_device(x.device)):
+        x, x_scale = round_inputs(x, weight)
+    gated = activation is not None and activation.is_gated
+    width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
+    blocks = parts * cdiv(out.shape[1] // parts, width)
+    settings = Settings(top_k, gated, activation is not None, 0 if x_scale is None else x_scale.shape[1], width, blocks)
+    launch(
+        _project,
+        table.shape[0] * blocks,
+        *(x, x_scale, stack, out, saved, table, dense(order), dense(slot_weights), out.shape[0]),
+        *(layout, activation, settings, tile),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        enable_fp_fusion=False,  # or storing `saved` could change which operations fuse, and so the result's bits
+    )
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def _project(
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    w: Stack,
+    out: tl.tensor,
+    saved: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    slot_weights: tl.tensor,
+    num_slots: tl.tensor,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    expert, first, end, block = find_tile(table, S.blocks)
+    if first >= end:
+        return
+    places = first + tl.arange(0, TILE.block_m)
+    has_place = places < end
+    slots = places if order is None else tl.load(order + places, has_place, 0)
+    if S.top_k:
+        has_place &= (slots >= 0) & (slots < num_slots)
+    sources = (slots // S.top_k if S.top_k else places).to(tl.int64)
+    factors = None if slot_weights is None else tl.load(slot_weights + slots, has_place, 0.0).to(tl.float32)
+
+    outputs: tl.constexpr = W.rows // 2 if S.gated else W.rows
+    parts: tl.constexpr = 1 if S.gated else W.parts
+    part = block // (S.blocks // parts) if parts > 1 else 0
+    columns = part * (outputs // parts) + block % (S.blocks // parts) * S.width + tl.arange(0, S.width)
+    has_column = columns < (part + 1) * (outputs // parts)
+    if not S.gated:
+        gate = _linear(x, x_scale, sources, has_place, factors, w, expert, columns, has_column, part, W, S, TILE)
+        up = gate
+    elif W.parts > 1 or (W.column_stride != 1 and not ACTIVATION.interleaved):
+        # The halves take different inputs, or reading them in turn would break up contiguous loads.
+        gate = _linear(x, x_scale, sources, has_place, factors, w, expert, columns, has_column, 0, W, S, TILE)
+        rows = columns + outputs
+        up = _linear(x, x_scale, sources, has_place, factors, w, expert, rows, has_column, W.parts - 1, W, S, TILE)
+    else:
+        turns = block * TILE.block_n + tl.arange(0, TILE.block_n)
+        rows = turns if ACTIVATION.interleaved else turns // 2 + turns % 2 * outputs
+        both = _linear(x, x_scale, sources, has_place, factors, w, expert, rows, turns < W.rows, 0, W, S, TILE)
+        gate, up = both.reshape(TILE.block_m, S.width, 2).split()
+
+    mask = has_place[:, None] & has_column[None, :]
+    if saved is not None:
+        saved += slots.to(tl.int64)[:, None] * W.rows
+        if ACTIVATION.interleaved:
+            tl.store(saved + turns[None, :], both, has_place[:, None] & (turns < W.rows)[None, :])
+        else:
+            tl.store(saved + columns[None, :], gate, mask)
+            if S.gated:
+                tl.store(saved + outputs + columns[None, :], up, mask)
+    result = gate if ACTIVATION is None else activate(gate, up, ACTIVATION)
+    tl.store(out + places.to(tl.int64)[:, None] * outputs + columns[None, :], result, mask)
+
+
+@triton.jit
+def _linear(
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    sources: tl.tensor,
+    has_source: tl.tensor,
+    factors: tl.tensor,
+    w: Stack,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    part: tl.tensor,
+    W: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """x[sources] @ w[expert, rows].T + bias, in float32, with the router's `factors` before or after the bias."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    sum_dtype: tl.constexpr = tl.int32 if dtype == tl.int8 else tl.float32
+    total = tl.zeros((TILE.block_m, rows.shape[0]), sum_dtype)
+    if TILE.weights_first:
+        total = total.T
+    for start in range(0, W.columns, TILE.block_k):
+        columns = start + tl.arange(0, TILE.block_k)
+        mask = has_source[:, None]
+        if w.perm is not None:
+            columns = tl.load(w.perm + (expert * W.parts + part) * W.columns + columns, columns < W.columns, -1)
+            mask &= (columns >= 0)[None, :]
+        if w.perm is not None or W.columns % TILE.block_k:
+            mask &= (columns < W.columns)[None, :]
+        inputs = tl.load(x + sources[:, None] * W.columns + columns[None, :], mask, 0.0)
+        if x_scale is None:
+            weights = load_weights(w, W, expert, 0, rows, has_row, start, TILE.block_k, dtype)
+        else:
+            weights = load_stored(w, W, expert, 0, rows, has_row, start, TILE.block_k)
+        left, right = (weights, inputs.T) if TILE.weights_first else (inputs, weights.T)
+        if dtype.is_fp8():  # Hopper keeps too few bits of an FP8 sum, so each step is summed apart
+            group = start // _INPUT_GROUP if S.input_groups > 1 else 0
+            scales = tl.load(x_scale + sources * S.input_groups + group, has_source, 0.0)[:, None]
+            if W.group_size:
+                scales *= tl.load(w.scale + scale_index(W, expert, rows, start), has_row, 0.0)[None, :]
+            scales = scales.T if TILE.weights_first else scales
+            total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
+        else:
+            total = tl.dot(left, right, total, input_precision="ieee", out_dtype=sum_dtype)
+    if TILE.weights_first:
+        total = total.T
+
+    result = total.to(tl.float32) * load_row_scales(w, W, expert, rows, has_row)[None, :]
+    if dtype == tl.int8:
+        result *= tl.load(x_scale + sources, has_source, 0.0)[:, None]
+    if factors is not None and S.weight_on_input:
+        result *= factors[:, None]
+    if w.bias is not None:
+        result += tl.load(w.bias + expert * W.rows + rows, has_row, 0.0).to(tl.float32)[None, :]
+    if factors is not None and not S.weight_on_input:
+        result *= factors[:, None]
+    return result

@@ -1,0 +1,58 @@
+"""Rounds a product's inputs to 8 bits.
+
+A format that allows one dynamic scale for the whole tensor gets one for each token: that is finer, takes one pass
+less, and keeps rows from affecting each other.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...contract import Weight
+from .launch import cdiv, launch, power_of_two
+from .tiles import INPUT_GROUP
+
+
+def round_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+    """Codes of the weight's type, and their float32 scales [rows, groups]."""
+    rows, columns = x.shape
+    span = min(INPUT_GROUP, columns) if weight.format.activations == "group" else columns
+    codes = torch.empty_like(x, dtype=weight.values.dtype)
+    scales = x.new_empty((rows, cdiv(columns, span)), dtype=torch.float32)
+    width = power_of_two(span)
+    height, count = max(1, 2048 // width), scales.numel()
+    arguments = x, weight.input_scale, codes, scales, count, columns, span, height, width
+    launch(_round, cdiv(count, height), *arguments, num_warps=4 if width <= 4096 else 16)
+    return codes, scales
+
+
+@triton.jit(do_not_specialize=["num_groups"], do_not_specialize_on_alignment=["static_scale"])
+def _round(
+    x: tl.tensor,
+    static_scale: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    num_groups: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    in_row: tl.constexpr = triton.cdiv(COLUMNS, SPAN)
+    largest: tl.constexpr = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
+    groups = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
+    columns = (groups % in_row * SPAN)[:, None] + tl.arange(0, WIDTH)[None, :]
+    offsets = (groups // in_row).to(tl.int64)[:, None] * COLUMNS + columns
+    mask = (groups < num_groups)[:, None] & (columns < COLUMNS)
+    values = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    if static_scale is None:
+        sizes = tl.where(values == values, tl.abs(values), float("inf"))  # a NaN must reach the row's result
+        scale = tl.maximum(tl.max(sizes, 1) / largest, 1e-30)
+    else:
+        scale = tl.maximum(tl.load(static_scale) + tl.zeros((HEIGHT,), tl.float32), 1e-30)
+    values *= (1 / scale)[:, None]  # the conversion to FP8 saturates
+    if codes.dtype.element_ty == tl.int8:
+        values = tl.floor(values + 0.5)
+    tl.store(codes + offsets, values.to(codes.dtype.element_ty), mask)
+    tl.store(scales + groups, scale, groups < num_groups)

@@ -1,0 +1,145 @@
+"""A stable sort of slots by expert, in one launch and without atomics, and the table of tiles that products follow.
+
+Each expert has a program, which reads all the ids twice: first to count the slots that come before its own, then to
+place its own. One more program takes the skipped slots.
+
+A table row is (expert, first row, end of the expert's rows). An expert's tiles start at an index that depends only on
+its own offset, so no program waits for another. That leaves some rows of the table empty.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import dense, launch
+
+BLOCK, NUM_WARPS = 4096, 8
+
+
+class Sorted(NamedTuple):
+    order: Tensor
+    places: Tensor
+    offsets: Tensor
+    table: Tensor | None
+
+
+def sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    return sort_slots(topk_ids, num_experts, expert_map, 0)[:3]
+
+
+def sort_slots(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None, block_m: int) -> Sorted:
+    """With a `block_m`, also list the tiles of that height."""
+    slots = topk_ids.numel()
+    shapes = (slots,), topk_ids.shape, (num_experts + 1,)
+    order, places, offsets = (topk_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    table = order.new_empty(_table_rows(slots, num_experts, block_m), 3) if block_m else None
+    known = 0 if expert_map is None else expert_map.shape[0]
+    tensors = dense(topk_ids), dense(expert_map), order, places, offsets, table
+    launch(_sort, num_experts + 1, *tensors, slots, num_experts, known, block_m, BLOCK, num_warps=NUM_WARPS)
+    return Sorted(order, places, offsets, table)
+
+
+def list_tiles(offsets: Tensor, rows: int, block_m: int) -> Tensor:
+    """The table for offsets that came from the caller. Whatever they hold, no tile leaves the first `rows` rows."""
+    experts = offsets.shape[0] - 1
+    table = offsets.new_zeros(_table_rows(rows, experts, block_m), 3)
+    launch(_list_tiles, experts, dense(offsets), table, rows, block_m, num_warps=1)
+    return table
+
+
+def _table_rows(rows: int, experts: int, block_m: int) -> int:
+    return rows // block_m + min(experts, rows)
+
+
+@triton.jit
+def find_tile(table: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A product's expert, first row, end row and block of columns. Eight tiles advance together, to share L2."""
+    program = tl.program_id(0)
+    first_tile = program // (8 * BLOCKS) * 8
+    tiles = tl.minimum(tl.num_programs(0) // BLOCKS - first_tile, 8)
+    within = program % (8 * BLOCKS)
+    row = table + 3 * (first_tile + within % tiles)
+    return tl.load(row).to(tl.int64), tl.load(row + 1), tl.load(row + 2), within // tiles
+
+
+@triton.jit(do_not_specialize=["num_slots", "num_experts", "known", "block_m"])
+def _sort(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    order: tl.tensor,
+    places: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    num_slots: tl.tensor,
+    num_experts: tl.tensor,
+    known: tl.tensor,
+    block_m: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    before = tl.zeros((BLOCK,), tl.int32)
+    own = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, num_slots, BLOCK):
+        experts = _load_experts(ids, expert_map, first + tl.arange(0, BLOCK), num_slots, num_experts, known)
+        before += (experts < expert).to(tl.int32)
+        own += (experts == expert).to(tl.int32)
+    start = tl.sum(before)
+    end = tl.minimum(start + tl.sum(own), num_slots)
+    tl.store(offsets + expert, start)
+    if table is not None:
+        stop = num_slots // block_m + tl.minimum(num_experts, num_slots)
+        if expert < num_experts:
+            stop = _first_tile(expert + 1, end, block_m)
+        _write_tiles(table, expert, start, tl.where(expert < num_experts, end, 0), stop, block_m)
+    for first in range(0, tl.where(end > start, num_slots, 0), BLOCK):
+        slots = first + tl.arange(0, BLOCK)
+        is_own = (_load_experts(ids, expert_map, slots, num_slots, num_experts, known) == expert) & (slots < num_slots)
+        place = start + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        tl.store(order + place, slots, is_own)
+        tl.store(places + slots, tl.where(expert < num_experts, place, -1), is_own)
+        start += tl.sum(is_own.to(tl.int32))
+
+
+@triton.jit
+def _load_experts(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    slots: tl.tensor,
+    num_slots: tl.tensor,
+    num_experts: tl.tensor,
+    known: tl.tensor,
+) -> tl.tensor:
+    """Each slot's local expert, or `num_experts` if it is skipped. Ids are narrowed only once they are in range."""
+    experts = tl.load(ids + slots, slots < num_slots, -1)
+    if expert_map is not None:
+        experts = tl.load(expert_map + experts, (experts >= 0) & (experts < known), -1)
+    return tl.where((experts >= 0) & (experts < num_experts), experts, num_experts).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["rows", "block_m"])
+def _list_tiles(offsets: tl.tensor, table: tl.tensor, rows: tl.tensor, block_m: tl.tensor) -> None:
+    expert = tl.program_id(0)
+    start = tl.minimum(tl.maximum(tl.load(offsets + expert), 0), rows)
+    end = tl.minimum(tl.maximum(tl.load(offsets + expert + 1), 0), rows)
+    _write_tiles(table, expert, start, end, _first_tile(expert + 1, end, block_m), block_m)
+
+
+@triton.jit
+def _first_tile(expert: tl.tensor, start: tl.tensor, block_m: tl.tensor) -> tl.tensor:
+    """The rows before an expert fill whole tiles, and at most one more for each earlier expert that has any."""
+    return start // block_m + tl.minimum(expert, start)
+
+
+@triton.jit
+def _write_tiles(
+    table: tl.tensor, expert: tl.tensor, start: tl.tensor, end: tl.tensor, stop: tl.tensor, block_m: tl.tensor
+) -> None:
+    first = _first_tile(expert, start, block_m)
+    for block in range(first, stop, 128):
+        tiles = block + tl.arange(0, 128)
+        tl.store(table + 3 * tiles, expert, tiles < stop)
+        tl.store(table + 3 * tiles + 1, start + (tiles - first) * block_m, tiles < stop)
+        tl.store(table + 3 * tiles + 2, end, tiles < stop)

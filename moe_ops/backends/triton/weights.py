@@ -1,0 +1,177 @@
+"""Reads a tile of one expert's weights, in any format. `torch_library/weights.py` defines the tensors."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...contract import Weight
+from .launch import dense, describe_device
+
+
+class Stack(NamedTuple):
+    """A weight's tensors, as one kernel argument. All but `values` are small, and are made contiguous."""
+
+    values: Tensor
+    bias: Tensor | None
+    scale: Tensor | None
+    zp: Tensor | None
+    global_scale: Tensor | None
+    perm: Tensor | None
+
+
+class Layout(NamedTuple):
+    """What a kernel knows of a weight when it is compiled."""
+
+    kind: str
+    group_size: int
+    block_rows: int
+    rows: int
+    columns: int
+    parts: int  # blocks of rows that have their own order of inputs
+    packing: int  # columns in one stored element
+    stored_columns: int
+    expert_stride: int
+    row_stride: int
+    column_stride: int
+
+
+def describe_weight(weight: Weight, columns: int) -> tuple[Stack, Layout]:
+    format, values, scale = weight.format, weight.values.flatten(2), dense(weight.scale)
+    if describe_device(values.device).capability < 89:  # Triton refuses even a pointer to FP8 there
+        values, scale = (
+            t if t is None or t.dtype != torch.float8_e4m3fn else t.view(torch.uint8) for t in (values, scale)
+        )
+    stack = Stack(values, dense(weight.bias), scale, dense(weight.zp), dense(weight.global_scale), dense(weight.perm))
+    parts = 1 if weight.perm is None else weight.perm.shape[1]
+    sizes = values.shape[1], columns, parts, 8 if format.is_packed else 1, values.shape[2]
+    return stack, Layout(format.kind, format.group_size, format.block_rows, *sizes, *values.stride())
+
+
+@triton.jit
+def load_stored(
+    w: Stack,
+    W: tl.constexpr,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """`WIDTH` columns of rows `first_row + rows`, as stored. The scalars are added last: only they move in a loop."""
+    first_column //= W.packing
+    columns = tl.arange(0, WIDTH // W.packing)
+    offsets = rows.to(tl.int64)[:, None] * W.row_stride + columns.to(tl.int64)[None, :] * W.column_stride
+    step = tl.cast(first_row, tl.int64) * W.row_stride + tl.cast(first_column, tl.int64) * W.column_stride
+    mask = has_row[:, None]
+    if W.columns % WIDTH:
+        mask &= (first_column + columns < W.stored_columns)[None, :]
+    return tl.load(w.values + expert * W.expert_stride + offsets + step, mask, 0.0)
+
+
+@triton.jit
+def load_weights(
+    w: Stack,
+    W: tl.constexpr,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """The same tile as `dtype`, with zero points and group scales applied, but not `load_row_scales`."""
+    values = load_stored(w, W, expert, first_row, rows, has_row, first_column, WIDTH)
+    if W.kind != "dense":
+        half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16  # either holds every code exactly
+        span: tl.constexpr = _gcd(W.group_size, WIDTH)  # a run of this many columns lies within one group
+        firsts = (first_column + span * tl.arange(0, WIDTH // span))[None, :]
+        index = scale_index(W, expert, (first_row + rows)[:, None], firsts)
+        mask = has_row[:, None] & (firsts < W.columns)
+
+        if W.packing > 1:
+            values = _unpack(values, W.kind, half)
+        elif W.kind == "fp8":
+            values = _from_fp8(values, half)
+        values = values.to(half).reshape(rows.shape[0], WIDTH // span, span)
+        offset: tl.constexpr = 2**half.fp_mantissa_width if W.kind == "int4" else 0
+        if w.zp is not None:
+            values -= (tl.load(w.zp + index, mask, 0).to(tl.float32) + offset).to(half)[:, :, None]
+        elif W.kind == "int4":
+            values -= offset + 8
+
+        if W.group_size:
+            scales = tl.load(w.scale + index, mask, 0.0)
+            if W.kind == "mxfp4":
+                scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(dtype)
+            elif W.kind == "nvfp4":
+                scales = _from_fp8(scales, half).to(dtype)
+            if scales.dtype != dtype:
+                scales = scales.to(tl.float32)
+            values = values.to(scales.dtype) * scales[:, :, None]
+        values = values.reshape(rows.shape[0], WIDTH)
+    return values.to(dtype)
+
+
+@triton.jit
+def load_row_scales(w: Stack, W: tl.constexpr, expert: tl.tensor, rows: tl.tensor, has_row: tl.tensor) -> tl.tensor:
+    """The float32 factor that a whole row shares, which a product applies to its sums."""
+    if w.global_scale is not None:
+        scales = tl.load(w.global_scale + expert * W.rows + rows, has_row, 0.0)
+    elif w.scale is not None and W.group_size == 0:
+        scales = tl.load(w.scale + expert * W.rows + rows, has_row, 0.0)
+    else:
+        scales = tl.full(rows.shape, 1.0, tl.float32)
+    return scales
+
+
+@triton.jit
+def scale_index(W: tl.constexpr, expert: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    size: tl.constexpr = W.group_size if W.group_size else W.columns
+    groups: tl.constexpr = triton.cdiv(W.columns, size)
+    if W.block_rows:
+        index = expert * (triton.cdiv(W.rows, W.block_rows) * groups) + (
+            rows // W.block_rows * groups + columns // size
+        )
+    else:
+        index = expert * (groups * W.rows) + (columns // size * W.rows + rows)
+    return index
+
+
+@triton.constexpr_function
+def _gcd(first: int, second: int) -> int:
+    return math.gcd(first, second)
+
+
+@triton.jit
+def _unpack(words: tl.tensor, KIND: tl.constexpr, half: tl.constexpr) -> tl.tensor:
+    """Words of `quant/layout.py` as 16-bit floats, built two at a time from their bits.
+
+    An integer code is written into the mantissa of 2^mantissa_width, which the caller subtracts with the zero point.
+    """
+    height: tl.constexpr = words.shape[0]
+    width: tl.constexpr = 8 * words.shape[1]
+    mantissa: tl.constexpr = half.fp_mantissa_width
+    pairs = words.reshape(height, width // 32, 1, 4) >> (4 * tl.arange(0, 4))[None, None, :, None]
+    if KIND == "int4":
+        pairs = pairs & 0x000F000F | ((half.exponent_bias + mantissa) << mantissa) * 0x00010001
+    else:
+        pairs = (pairs & 0x00070007) << (mantissa - 1) | (pairs & 0x00080008) << 12
+    values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(height, width).to(half, bitcast=True)
+    if KIND != "int4":
+        values *= tl.full((), 2.0 ** (half.exponent_bias - 1), half)
+    return values
+
+
+@triton.jit
+def _from_fp8(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    if codes.dtype == tl.uint8:
+        bits = codes.to(tl.int16)
+        bits = (bits & 0x7F) << (half.fp_mantissa_width - 3) | (bits & 0x80) << 8
+        codes = bits.to(half, bitcast=True) * tl.full((), 2.0 ** (half.exponent_bias - 7), half)
+    return codes.to(half)
