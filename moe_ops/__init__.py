@@ -4,6 +4,7 @@ from . import kernels  # noqa: F401 (registers the operators' kernels)
 from .functional import combine, explain, fused_experts, grouped_mm, route, sort_tokens
 from .modules import Experts, MoE
 from .quant import QuantizedWeight, quantize
+from .warming import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "quantize",
     "route",
     "sort_tokens",
+    "warm_up",
 ]

@@ -1,5 +1,8 @@
 """The `gpu` mark, and fixtures that run one test on every back end."""
 
+import os
+from pathlib import Path
+
 import interpreter
 import pytest
 import torch
@@ -11,6 +14,7 @@ from moe_ops.backends.choose import load
 HAS_GPU = torch.cuda.is_available()
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
 
+os.environ["MOE_OPS_TUNING"] = str(Path(__file__).with_name("absent.json"))  # whatever this machine has tuned
 if not HAS_GPU:
     interpreter.enable()
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends.cpu import activate
 from ..functional import explain
+from ..tuning import device_name
 from . import results, timing
 from .workload import DTYPES, TOKENS, Implementation, Layer, Workload, parse_layer
 
@@ -32,11 +33,8 @@ def torch_grouped_mm(layer: Layer, w1: Tensor, w2: Tensor) -> Implementation:
 
 def _has_grouped_kernel(w: Tensor) -> bool:
     """Elsewhere `torch._grouped_mm` is a loop that reads the offsets on the host, which no graph can capture."""
-    return w.is_cuda and w.dtype == torch.bfloat16 and not torch.version.hip and _major(w) in (9, 10)
-
-
-def _major(w: Tensor) -> int:
-    return torch.cuda.get_device_capability(w.device)[0]
+    is_nvidia = w.is_cuda and not torch.version.hip
+    return is_nvidia and w.dtype == torch.bfloat16 and torch.cuda.get_device_capability(w.device)[0] in (9, 10)
 
 
 @torch.no_grad()
@@ -57,7 +55,7 @@ def bench(
 
     print(
         f"{shape.name}, {format}: {shape.experts} experts, top {shape.top_k}, {shape.hidden} x {shape.intermediate}, "
-        f"{shape.activation}, on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}"
+        f"{shape.activation}, on {device_name(torch.device(device))}"
     )
     print(f"PyTorch is torch._grouped_mm in {dense}" + ("" if has_baseline else ", which needs widths in eights"))
     print(f"{'tokens':>7}  {'back end':10}{'us':>12}{'TFLOP/s':>10}{'GB/s':>9}{'PyTorch us':>13}{'speed-up':>10}")

@@ -12,11 +12,8 @@ from typing import Any
 
 import torch
 
+from ..tuning import device_name
 from .workload import Batch, Implementation, Workload
-
-
-class WrongResult(ValueError):
-    """What is not right is not timed."""
 
 
 def check(workload: Workload, calls: list[Implementation], tokens: int, routing: str = "skewed") -> float:
@@ -42,7 +39,7 @@ def check(workload: Workload, calls: list[Implementation], tokens: int, routing:
     got = torch.cat([result[rows] for result in results]).float()
     error = ((got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max().item()
     if not error < (0.08 if workload.format.activations else 0.025):
-        raise WrongResult(f"wrong result at {tokens} tokens: a row's relative error is {error:.3g}")
+        raise ValueError(f"wrong result at {tokens} tokens: a row's relative error is {error:.3g}")
     return error
 
 
@@ -81,5 +78,4 @@ def measure(
     us = time_us(calls, batches, **timing)
     figures = {key: float(f"{value:.5g}") for key, value in {"us": us, **workload.rates(batches, us)}.items()}
     cell = {"layer": workload.layer.name, "format": workload.name, "routing": routing, "tokens": tokens}
-    gpu = torch.cuda.get_device_name() if workload.device == "cuda" else "CPU"
-    return {**cell, "implementation": name, **figures, "gpu": gpu}
+    return {**cell, "implementation": name, **figures, "gpu": device_name(torch.device(workload.device))}

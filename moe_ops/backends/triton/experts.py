@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...contract import ExpertsCall, Weight
+from ...tuning import saved_tiles
 from .. import cpu
 from . import tiles
 from .launch import describe_device
@@ -16,7 +17,7 @@ from .sorting import list_tiles, sort_slots
 from .sums import combine
 from .tiles import Layer, Projection, Tiles
 
-# Tiles that replace the default, by `tuning_key`. Plans that exist keep theirs until `kernels.forget_plans()`.
+# Tiles that replace the default or the saved ones, by `tuning_key`. Plans keep theirs until `kernels.forget_plans()`.
 tuning: dict[str, Tiles] = {}
 
 
@@ -25,7 +26,8 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     if call.dtype == torch.float64:
         return cpu.plan_experts(call)
     device = describe_device(call.hidden_states.device)
-    return functools.partial(_run, tiles.choose_tiles(_describe(call), device, {} if call.batch_invariant else tuning))
+    tuned = saved_tiles(call.hidden_states.device, tuning_key(call), lambda: candidate_tiles(call)) | tuning
+    return functools.partial(_run, tiles.choose_tiles(_describe(call), device, {} if call.batch_invariant else tuned))
 
 
 def tuning_key(call: ExpertsCall) -> str:

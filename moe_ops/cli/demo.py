@@ -1,0 +1,56 @@
+"""`moe-ops demo`: generate text through the operator, beside transformers' default experts."""
+
+import gc
+import time
+from typing import Any
+
+import torch
+
+from ..tuning import device_name
+from ..warming import warm_up
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT = "Explain in two sentences what a mixture of experts is."
+
+
+@torch.no_grad()
+def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str) -> None:
+    import transformers
+
+    from .. import hf
+
+    # Most CPUs have no fast 16-bit products, and GPUs before Ampere none in bfloat16.
+    has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16 if has_bfloat16 else torch.float16
+    ours = hf.from_pretrained(model, quantize=quantize, dtype=dtype, device_map=device)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
+    if tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    inputs, length = inputs.to(device), inputs["input_ids"].shape[1]
+
+    print(f"{model} in {str(dtype).removeprefix('torch.')} on {device_name(ours.device)}\n\n> {prompt}\n", flush=True)
+    warm_up(ours, max_tokens=length)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    count = ours.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer).shape[1] - length
+    _report(f"\nmoe_ops{f', {quantize} experts' if quantize else ''}", ours, inputs, count)
+    del ours
+    gc.collect()
+
+    if getattr(transformers.AutoConfig.from_pretrained(model), "quantization_config", None):
+        print("transformers: not timed, since it cannot be relied on to read quantised experts")
+        return
+    transformers.logging.disable_progress_bar()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device)
+    _report(f"transformers' default, {theirs.config._experts_implementation}", theirs, inputs, count)
+
+
+def _report(name: str, model: Any, inputs: Any, tokens: int) -> None:
+    """The same number of tokens from each model, prompt included in the time, after a short run to warm it."""
+    for count in (2, tokens):
+        began = time.perf_counter()
+        model.generate(**inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False).tolist()
+    print(f"{name}: {tokens / (time.perf_counter() - began):.1f} tokens a second", flush=True)
