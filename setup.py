@@ -1,0 +1,103 @@
+"""Builds the CUDA extension, `moe_ops._C`, with CMake. It needs neither torch nor a GPU.
+
+A build that fails still installs: Triton then serves, and its warning quotes `moe_ops/_build_error.txt`.
+
+    MOE_OPS_REQUIRE_CUDA=1       fail instead
+    MOE_OPS_SKIP_CUDA=1          do not try
+    MOE_OPS_ARCHITECTURES=90a    build for these GPUs only, separated by semicolons
+    CUDACXX, CUDA_HOME           which nvcc to use; without one of CUDA 12 or later, it comes from pip
+"""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+NVCC_FROM_PIP = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2"
+IS_REQUIRED = os.environ.get("MOE_OPS_REQUIRE_CUDA") == "1"
+
+
+def reason_to_skip() -> str | None:
+    if os.environ.get("MOE_OPS_SKIP_CUDA") == "1" and not IS_REQUIRED:
+        return "it was installed with MOE_OPS_SKIP_CUDA=1"
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return f"the CUDA kernels are not built on {sys.platform} {platform.machine()}"
+    return None
+
+
+def installed_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    for name in (os.environ.get("CUDACXX"), home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
+        if name and (nvcc := shutil.which(name)):
+            release = re.search(
+                r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+            )
+            if release and int(release[1]) >= 12:
+                return nvcc
+    return None
+
+
+def compiler_settings() -> dict[str, str]:
+    if nvcc := installed_nvcc():
+        return {"CMAKE_CUDA_COMPILER": nvcc}
+    for root in (Path(folder, "nvidia/cu13") for folder in sys.path):
+        if (root / "bin/nvcc").exists():
+            return {"CMAKE_CUDA_COMPILER": f"{root}/bin/nvcc", "CMAKE_CUDA_FLAGS": f"-L{root}/lib"}
+    raise RuntimeError(f"nvcc was not found: install a CUDA toolkit, or pip install '{NVCC_FROM_PIP}'")
+
+
+def cmake(*arguments: str) -> None:
+    done = subprocess.run(["cmake", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(done.stdout, flush=True)
+    if done.returncode:
+        first_error = re.search(r"^.*(\berror|fatal) ?[:#].*|^CMake Error[\s\S]*", done.stdout, re.MULTILINE)
+        cause = first_error[0][:400] if first_error else done.stdout[-400:]
+        raise RuntimeError(f"its build failed: {' '.join(cause.split())}")
+
+
+class BuildWithCMake(build_ext):
+    def run(self) -> None:
+        # The base class would copy an editable install's library to the source; here CMake writes it there.
+        library = Path(self.get_ext_fullpath("moe_ops._C")).resolve()
+        record = library.with_name("_build_error.txt")
+        library.parent.mkdir(parents=True, exist_ok=True)
+        library.unlink(missing_ok=True)
+        record.unlink(missing_ok=True)
+        try:
+            self.build_library(library.parent)
+        except (ImportError, OSError, RuntimeError) as error:
+            if IS_REQUIRED:
+                raise SystemExit(f"The CUDA extension is required, but {error}") from None
+            record.write_text(f"{error}\n")
+            print(f"warning: installing moe_ops without its CUDA extension: {error}", file=sys.stderr)
+
+    def build_library(self, folder: Path) -> None:
+        if reason := reason_to_skip():
+            raise RuntimeError(reason)
+        import pybind11
+
+        settings = {
+            **compiler_settings(),
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": folder,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "MOE_ARCHITECTURES": os.environ.get("MOE_OPS_ARCHITECTURES", "75;80;90a"),
+        }
+        definitions = [f"-D{name}={value}" for name, value in settings.items()]
+        # Fresh, because a cache would name the tools of an isolated environment that pip has since deleted.
+        cmake("--fresh", "-G", "Ninja", "-S", str(Path(__file__).parent), "-B", self.build_temp, *definitions)
+        cmake("--build", self.build_temp, "--target", "_C")
+
+
+setup(
+    ext_modules=[Extension("moe_ops._C", sources=[], optional=True)],
+    cmdclass={"build_ext": BuildWithCMake},
+    setup_requires=[] if reason_to_skip() or installed_nvcc() else [NVCC_FROM_PIP],
+)
