@@ -13,6 +13,7 @@ from .linear import WORDS, Codes, Linear, Stored, count_groups, read_order
 
 _PACKED = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _PLAIN = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
+_LAYOUTS = (*_PACKED, *_PLAIN, "mixed-precision")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 
 
@@ -23,7 +24,8 @@ def read(stored: Stored, settings: dict[str, Any]) -> Linear:
         raise stored.refusal("transform_config asks for activations to be rotated as the model runs")
     group = _find_group(stored, settings)
     # With mixed-precision, and no format in the group, the tensors' names and types tell the layout.
-    stored.choice("format", group.get("format") or settings.get("format"), (*_PACKED, *_PLAIN, "mixed-precision", None))
+    for section in (group, settings):
+        stored.choice("format", first(section, "format", default="mixed-precision"), _LAYOUTS)
     weights, inputs = group["weights"], group.get("input_activations") or {}
     kind = stored.choice("type", first(weights, "type", default="int"), ("int", "float"))
     bits = stored.choice("num_bits", first(weights, "num_bits", default=8), (4, 8))

@@ -126,7 +126,7 @@ class Layer:
             blocks = [torch.stack([2 * rows, 2 * rows + 1], 1).flatten()] if interleaved else [rows, rows + size]
         return [Part(linears[0], block) for block in blocks]
 
-    def _read_packed(self, name: str, device: Device) -> tuple[QuantizedWeight, Tensor | None]:
+    def _read_packed(self, name: str, device: Device) -> tuple[AnyWeight, Tensor | None]:
         keys = self._found.get((None, name), {})
         path = f"{self.prefix}.{name}."
         state = {path + suffix: self.checkpoint.tensor(key).to(device, copy=True) for suffix, key in keys.items()}

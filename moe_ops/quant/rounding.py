@@ -36,6 +36,8 @@ def quantize(
         raise ValueError(f"zero_point has no meaning in {chosen}")
     if (input_scale is not None) != (chosen.activations == "static"):
         raise ValueError(f"input_scale goes with a static format such as fp8-static, and only there; this is {chosen}")
+    if input_scale is not None and not 0 < float(input_scale) < torch.inf:
+        raise ValueError(f"input_scale must be positive and finite, but is {float(input_scale)}")
 
     def round_expert(index: int) -> dict[str, Tensor]:
         if not w[index].isfinite().all():
@@ -47,7 +49,7 @@ def quantize(
 
     stacks = stack_experts(map(round_expert, range(len(w))), len(w))
     if input_scale is not None:
-        stacks["input_scale"] = torch.as_tensor(input_scale, dtype=torch.float32, device=w.device)
+        stacks["input_scale"] = torch.tensor(float(input_scale), dtype=torch.float32, device=w.device)
     return QuantizedWeight(str(chosen), w.shape[2], **stacks)
 
 

@@ -48,7 +48,8 @@ class QuantizedWeight(nn.Module):
             if prefix + name not in state:
                 raise ValueError(f"the saved weight has no tensor {prefix + name}")
         tensors = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
-        return cls(*_read_header(state[prefix + _HEADER]), **tensors)
+        format, columns = _read_header(state[prefix + _HEADER])
+        return cls(format, columns, **tensors)
 
     @property
     def shape(self) -> torch.Size:
@@ -77,13 +78,14 @@ class QuantizedWeight(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """The header is text in a tensor, because safetensors holds nothing else."""
-        return torch.tensor(list(f"{LAYOUT_VERSION} {self.format} {self.columns}".encode()), dtype=torch.uint8)
+        header = f"{LAYOUT_VERSION} {self.format} {self.columns}".encode()
+        return torch.tensor(list(header), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to set: `_load_from_state_dict` has matched the header."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """Refuse another layout, format or scale type before any tensor is overwritten."""
+        """Refuse another layout, format or set of tensors before any tensor is overwritten."""
         if prefix + _HEADER in state_dict:
             format, columns = _read_header(state_dict[prefix + _HEADER])
             if (format, columns) != (self.format, self.columns):
@@ -96,11 +98,19 @@ class QuantizedWeight(nn.Module):
             if saved is not None and (own is None or saved.dtype != own.dtype):
                 held = "has none" if own is None else f"holds {own.dtype}"
                 raise ValueError(f"{prefix}{name} is saved as {saved.dtype}, but this weight {held}")
+            if saved is None and own is not None and prefix + "values" in state_dict:
+                raise ValueError(f"the saved weight has no tensor {prefix}{name}, and its values need their own")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
         """Casts leave integers alone, so tensors pass through as integers: they move, and keep their types."""
-        return super()._apply(lambda t: fn(t.view(_SAME_SIZE_INTEGER[t.element_size()])).view(t.dtype), recurse)
+
+        def move(tensor: Tensor) -> Tensor:
+            integers = tensor.view(_SAME_SIZE_INTEGER[tensor.element_size()])
+            moved = fn(integers)  # only `Module.type` casts integers too
+            return moved.view(tensor.dtype) if moved.dtype == integers.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
 
     def __getstate__(self) -> dict[str, Tensor]:
         return dict(self.state_dict())
@@ -113,8 +123,9 @@ def _read_header(header: Tensor) -> tuple[str, int]:
     version, *fields = bytes(header.tolist()).decode(errors="replace").split(" ")
     if version != str(LAYOUT_VERSION):
         raise ValueError(f"the weight is saved in layout version {version}; this moe_ops reads {LAYOUT_VERSION}")
-    format, columns = fields
-    return format, int(columns)
+    if len(fields) != 2 or not fields[1].isdigit():
+        raise ValueError(f"the saved weight's {_HEADER} is damaged: it reads {[version, *fields]}")
+    return fields[0], int(fields[1])
 
 
 torch.serialization.add_safe_globals([QuantizedWeight])
