@@ -1,16 +1,18 @@
 """Binds the operators to the back ends: check the arguments, choose, and run in chunks of tokens."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import contract
+from .backends import gradients
 from .backends.choose import choose, general_backend, load
 from .contract import ExpertsCall
 
-Plan = Callable[[ExpertsCall, Tensor], None]
+Plan = Callable[..., None]  # run(call, out), or run(call, out, saved) if it was planned to save pre-activations
 
 # Checking and choosing cost more than a one-token layer takes, so their outcome is kept for each signature.
 # A plan holds launch settings only, never a tensor.
@@ -22,36 +24,48 @@ def forget_plans() -> None:
     _plans.clear()
 
 
-def _prepare(tensors: tuple[Any, ...], options: dict[str, Any]) -> tuple[ExpertsCall, Plan]:
+def _prepare(tensors: tuple[Any, ...], options: dict[str, Any], saves: bool = False) -> tuple[ExpertsCall, Plan]:
     call = contract.bind_experts(*tensors, **options)
     layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
-    signature = (*layouts, *options.items())
+    signature = (saves, *layouts, *options.items())
     plan = _plans.get(signature)
     if plan is None:
         contract.check_experts(call)
         if len(_plans) >= _MAX_PLANS:
             forget_plans()
-        plan = _plans[signature] = _plan(call)
+        plan = _plans[signature] = _plan(call, saves)
     return call, plan
 
 
-def _plan(call: ExpertsCall) -> Plan:
+def _plan(call: ExpertsCall, saves: bool) -> Plan:
     if call.topk_ids.numel() == 0:
         return _write_zeros
-    tokens = len(call.hidden_states)
+    tokens, top_k = call.topk_ids.shape
     chunks = -(-tokens // call.chunk_size)
     size = -(-tokens // chunks)
     first = _chunk(call, slice(size))
-    run: Plan = load(choose(first).backend).plan_experts(first)
+    run: Plan = load(_training_backend(first) if saves else choose(first).backend).plan_experts(first)
     if chunks == 1 and call.hidden_states_scale is None:
         return run
 
-    def run_in_chunks(call: ExpertsCall, out: Tensor) -> None:
+    def run_in_chunks(call: ExpertsCall, out: Tensor, *saved: Tensor) -> None:
         for start in range(0, tokens, size):
-            rows = slice(start, start + size)
-            run(_chunk(call, rows), out[rows])
+            rows, slots = slice(start, start + size), slice(start * top_k, (start + size) * top_k)
+            run(_chunk(call, rows), out[rows], *(tensor[slots] for tensor in saved))
 
     return run_in_chunks
+
+
+def _training_backend(call: ExpertsCall) -> str:
+    """The streaming kernel cannot save pre-activations, so the next best serves in its place."""
+    if (backend := choose(call).backend) != "streaming":
+        return backend
+    if call.backend == "streaming":
+        raise ValueError("backend 'streaming' declines a call that needs gradients: use torch.no_grad(), or 'auto'")
+    try:
+        return choose(call._replace(backend="hopper")).backend
+    except ValueError:
+        return "triton"
 
 
 def _chunk(call: ExpertsCall, rows: slice) -> ExpertsCall:
@@ -64,7 +78,7 @@ def _chunk(call: ExpertsCall, rows: slice) -> ExpertsCall:
     return call._replace(hidden_states=x, hidden_states_scale=None, topk_weights=weights, topk_ids=ids)
 
 
-def _write_zeros(call: ExpertsCall, out: Tensor) -> None:
+def _write_zeros(call: ExpertsCall, out: Tensor, *saved: Tensor) -> None:
     out.zero_()
 
 
@@ -73,6 +87,26 @@ def _fused_experts(*tensors: Any, **options: Any) -> Tensor:
     out = torch.empty_like(call.hidden_states, dtype=call.dtype, memory_format=torch.contiguous_format)
     plan(call, out)
     return out
+
+
+def _fused_experts_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    call, plan = _prepare(tensors, options, saves=True)
+    out = torch.empty_like(call.hidden_states, dtype=call.dtype, memory_format=torch.contiguous_format)
+    saved = out.new_empty(call.topk_ids.numel(), call.w1.values.shape[1])
+    plan(call, out, saved)
+    return out, saved
+
+
+def _fused_experts_backward(grad: Tensor, saved: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
+    call = _chunk(contract.bind_experts(*tensors, **options), slice(None))
+    backend = _backward_backend(grad, call.backend)
+    return gradients.of_experts(backend, needs.split(), grad, saved, call)
+
+
+def _backward_backend(grad: Tensor, forced: str = "auto") -> ModuleType:
+    if grad.dtype == torch.float64:
+        return load("torch")
+    return load(forced) if forced in ("torch", "triton") else general_backend(grad.device)
 
 
 def _fused_experts_out(*tensors: Any, out: Tensor, **options: Any) -> None:
@@ -100,6 +134,15 @@ def _grouped_mm(x: Tensor, *tensors: Any, **options: Any) -> Tensor:
     return general_backend(x.device).grouped_mm(*contract.bind_grouped_mm(x, *tensors, **options))
 
 
+def _grouped_mm_backward(grad: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
+    arguments = contract.bind_grouped_mm(*tensors, **options)
+    return gradients.of_grouped_mm(_backward_backend(grad), needs.split(), grad, *arguments)
+
+
+def _combine_backward(grad: Tensor, *tensors: Tensor, needs: str) -> list[Tensor]:
+    return gradients.of_combine(_backward_backend(grad), needs.split(), grad, *tensors)
+
+
 def _combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
     contract.check_combine(y, places, topk_weights)
     return general_backend(y.device).combine(y, places, topk_weights)
@@ -112,3 +155,7 @@ contract.implement("route", _route)
 contract.implement("sort_tokens", _sort_tokens)
 contract.implement("grouped_mm", _grouped_mm)
 contract.implement("combine", _combine)
+contract.implement("_fused_experts_forward", _fused_experts_forward)
+contract.implement("_fused_experts_backward", _fused_experts_backward)
+contract.implement("_grouped_mm_backward", _grouped_mm_backward)
+contract.implement("_combine_backward", _combine_backward)

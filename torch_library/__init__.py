@@ -1,5 +1,7 @@
 """The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
 
+from . import batched  # noqa: F401 (defines its operator)
+from .checks import check_tokens
 from .experts import Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
 from .formats import Format, parse_format
 from .products import bind_grouped_mm, check_combine
@@ -20,6 +22,7 @@ __all__ = [
     "check_overlap",
     "check_route",
     "check_sort_tokens",
+    "check_tokens",
     "check_weight",
     "implement",
     "ops",

@@ -29,6 +29,12 @@ def check_optional(
         check_tensor(name, tensor, shape, dtypes, device)
 
 
+def check_tokens(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+    check_tensor("hidden_states", hidden_states, ("tokens", "hidden"), FLOATS, hidden_states.device)
+    check_tensor("topk_ids", topk_ids, (hidden_states.shape[0], "top_k"), INDICES, hidden_states.device)
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOATS, hidden_states.device)
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
 from .formats import parse_format
+from .gradients import define_backward, lower_precision
 from .registry import define
 from .weights import Weight, check_weight
 
@@ -219,6 +220,28 @@ def _fake_in_place(*tensors: Any, **options: Any) -> None:
     _fake_out(*tensors, out=tensors[0], **options)
 
 
-define(f"fused_experts(Tensor hidden_states, {ARGUMENTS}) -> Tensor", _fake)
-define(f"fused_experts.out(Tensor hidden_states, {ARGUMENTS}, Tensor(a!) out) -> ()", _fake_out)
-define(f"fused_experts_(Tensor(a!) hidden_states, {ARGUMENTS}) -> ()", _fake_in_place)
+def _fake_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    out, call = _fake(*tensors, **options), bind_experts(*tensors, **options)
+    return out, out.new_empty(call.topk_ids.numel(), call.w1.values.shape[1])
+
+
+def _cast(dtype: torch.dtype, *tensors: Any, out_dtype: torch.dtype | None = None, **_: Any) -> tuple[Any, ...]:
+    return *lower_precision(out_dtype or dtype, *tensors[:3]), *tensors[3:]
+
+
+def _refuse_gradients(*tensors: Any, **options: Any) -> None:
+    raise RuntimeError(
+        "fused_experts_ and fused_experts(out=...) have no gradients, but an argument requires one: "
+        "call fused_experts without out, or under torch.no_grad()"
+    )
+
+
+_ALL = f"Tensor hidden_states, {ARGUMENTS}"
+_TRAINABLE = ("hidden_states", "w1", "w2", "topk_weights", "w1_bias", "w2_bias")
+
+define(f"fused_experts({_ALL}) -> Tensor", _fake, define_backward("fused_experts", _ALL, _TRAINABLE, saves=True), _cast)
+define(f"fused_experts.out({_ALL}, Tensor(a!) out) -> ()", _fake_out, _refuse_gradients)
+define(f"fused_experts_(Tensor(a!) hidden_states, {ARGUMENTS}) -> ()", _fake_in_place, _refuse_gradients)
+
+# Also returns each slot's pre-activations, w1[e] @ x[t] + w1_bias[e]. The rows of skipped slots hold anything.
+define(f"_fused_experts_forward({_ALL}) -> (Tensor out, Tensor saved)", _fake_forward)

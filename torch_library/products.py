@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .checks import FLOATS, check_optional, check_tensor
 from .formats import parse_format
+from .gradients import define_backward, lower_precision
 from .registry import define
 from .weights import Weight, check_weight
 
@@ -53,13 +54,21 @@ def _fake_combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
     return y.new_empty(places.shape[0], y.shape[1])
 
 
+def _cast_grouped_mm(dtype: torch.dtype, *tensors: Any, **_: Any) -> tuple[Any, ...]:
+    return *lower_precision(dtype, *tensors[:2]), *tensors[2:]
+
+
 # Row i of expert e is w[e] @ x[order[i] // top_k] + w_bias[e], or takes x[i] without order. Rows of no expert are 0.
-define(
-    """grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? order=None, Tensor? w_bias=None, Tensor? w_scale=None,
+_GROUPED_MM = """Tensor x, Tensor w, Tensor offsets, Tensor? order=None, Tensor? w_bias=None, Tensor? w_scale=None,
     Tensor? w_zp=None, Tensor? w_global_scale=None, Tensor? w_perm=None, Tensor? a_scale=None, *,
-    str w_format='dense', int top_k=1) -> Tensor""",
+    str w_format='dense', int top_k=1"""
+define(
+    f"grouped_mm({_GROUPED_MM}) -> Tensor",
     _fake_grouped_mm,
+    define_backward("grouped_mm", _GROUPED_MM, ("x", "w", "w_bias")),
+    _cast_grouped_mm,
 )
 
 # out[t] = sum over j of topk_weights[t, j] * y[places[t, j]], in the order of j. A place outside y is skipped.
-define("combine(Tensor y, Tensor places, Tensor topk_weights) -> Tensor", _fake_combine)
+_COMBINE = "Tensor y, Tensor places, Tensor topk_weights"
+define(f"combine({_COMBINE}) -> Tensor", _fake_combine, define_backward("combine", _COMBINE, ("y", "topk_weights")))

@@ -7,16 +7,64 @@ import torch
 
 NAMESPACE = "moe"
 
+Kernel = Callable[..., Any]
+
 _library = torch.library.Library(NAMESPACE, "DEF")
+_kernels: dict[str, Kernel] = {}
 ops = getattr(torch.ops, NAMESPACE)
 
+_Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
+_AUTOCAST = _KeySet(_Key.AutocastCPU) | _KeySet(_Key.AutocastCUDA)
+_DEVICES = (_Key.CPU, _Key.CUDA)
 
-def define(schema: str, fake: Callable[..., Any]) -> None:
-    """Declare an operator with its fake, which checks the arguments and gives the results' shapes."""
+
+def define(schema: str, fake: Kernel, differentiable: Kernel | None = None, cast: Kernel | None = None) -> None:
+    """Declare an operator with its fake, which checks the arguments and gives the results' shapes.
+
+    `differentiable` serves the calls in which an argument needs a gradient. Under autocast,
+    `cast(dtype, *arguments, **options)` gives the arguments to use, and autocast is off inside the operator.
+    """
+    name = schema.partition("(")[0]
     _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.register_fake(f"{NAMESPACE}::{schema.partition('(')[0]}", fake, lib=_library)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(ops, packet), overload or "default")
+    if differentiable is not None:
+        _library.impl(name, _autograd_kernel(name, operator, differentiable), "Autograd", with_keyset=True)
+    for key, device_type in (("AutocastCPU", "cpu"), ("AutocastCUDA", "cuda")):
+        _library.impl(name, _autocast_kernel(operator, device_type, cast), key)
 
 
-def implement(name: str, kernel: Callable[..., Any]) -> None:
+def compose(schema: str, function: Kernel) -> None:
+    """Declare an operator that only calls others, and so has their fakes and gradients."""
+    _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
+
+
+def implement(name: str, kernel: Kernel) -> None:
     """Register the function that computes an operator on every device."""
+    _kernels[name] = kernel
     _library.impl(name, kernel, "CompositeExplicitAutograd")
+
+
+def _autograd_kernel(name: str, operator: Any, differentiable: Kernel) -> Kernel:
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments, **options):
+            return differentiable(*arguments, **options)
+        keys = keys & torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            if keys.highestPriorityTypeId() in _DEVICES:  # nothing is tracing, so skip a second dispatch
+                return _kernels[name](*arguments, **options)
+            return operator.redispatch(keys, *arguments, **options)
+
+    return kernel
+
+
+def _autocast_kernel(operator: Any, device_type: str, cast: Kernel | None) -> Kernel:
+    def kernel(*arguments: Any, **options: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            if cast is not None:
+                arguments = cast(torch.get_autocast_dtype(device_type), *arguments, **options)
+            return operator(*arguments, **options)
+
+    return kernel

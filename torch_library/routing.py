@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
-from .registry import define
+from .registry import define, ops
 
 MAX_ROUTED_EXPERTS = 4096  # one block holds a token's scores
 
@@ -45,6 +45,32 @@ def _fake_route(logits: Tensor, top_k: int, *bias: Any, **options: Any) -> tuple
     return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=torch.int32)
 
 
+class _Route(torch.autograd.Function):
+    """Gradients reach the logits through the weights. The selection, and so the bias, has none."""
+
+    @staticmethod
+    def forward(ctx: Any, options: dict[str, Any], logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        weights, ids = ops.route.default(logits, *arguments, **options)
+        _, _, _, ctx.scoring, ctx.renormalize, _, _, ctx.scale = check_route(logits, *arguments, **options)
+        ctx.save_for_backward(logits, weights, ids)
+        return weights, ids
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        logits, weights, ids = ctx.saved_tensors
+        ids, values = ids.long(), logits.to(weights.dtype).nan_to_num(nan=-1e30).clamp(-1e30, 1e30)
+        picked = grad * weights  # the gradient of each weight's logarithm
+        total = picked.sum(1, keepdim=True)
+        if ctx.renormalize and ctx.scale:
+            picked = picked - total * weights / ctx.scale
+        if ctx.scoring == "sigmoid":
+            picked = picked * torch.sigmoid(-values.gather(1, ids))
+        result = torch.zeros_like(values).scatter(1, ids, picked)
+        if ctx.scoring == "softmax" and not ctx.renormalize:
+            result = result - total * values.softmax(1)
+        return None, result.to(logits.dtype), *(None for _ in ctx.needs_input_grad[2:])
+
+
 def check_sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> None:
     check_tensor("topk_ids", topk_ids, ("tokens", "top_k"), INDICES, topk_ids.device)
     check_optional("expert_map", expert_map, ("global experts",), INDICES, topk_ids.device)
@@ -62,6 +88,7 @@ define(
     """route(Tensor logits, int top_k, Tensor? bias=None, *, str scoring='softmax', bool renormalize=True,
     int num_groups=1, int top_groups=1, float scale=1.0) -> (Tensor weights, Tensor ids)""",
     _fake_route,
+    lambda *arguments, **options: _Route.apply(options, *arguments),
 )
 
 # A slot is one token's pick, numbered token * top_k + j. `order` lists the slots by expert, then by number, with

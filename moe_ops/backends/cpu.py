@@ -14,21 +14,26 @@ from ..contract import Activation, ExpertsCall, Weight
 from ..quant.layout import expand_expert
 
 
-def plan_experts(call: ExpertsCall) -> Callable[[ExpertsCall, Tensor], None]:
+def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     return _run_experts
 
 
-def _run_experts(call: ExpertsCall, out: Tensor) -> None:
+def _run_experts(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
     x, top_k, wide = call.hidden_states, call.topk_ids.shape[1], _wide(call.dtype)
     order, _, offsets = sort_tokens(call.topk_ids, call.num_experts, call.expert_map)
     weights = call.topk_weights.flatten().to(wide)
     total = torch.zeros(out.shape, dtype=wide, device=out.device)
     for expert, rows in _busy_experts(offsets):
-        tokens, weight = order[rows] // top_k, weights[order[rows], None]
-        inputs = x[tokens].to(wide) * weight if call.weight_on_input else x[tokens]
-        h = activate(_project(inputs, call.w1, expert), call.activation).to(call.dtype)
-        y = _project(h, call.w2, expert)
-        total.index_add_(0, tokens, y if call.weight_on_input else y * weight)
+        first = _projection(call.w1, expert, call.hidden_size, wide)
+        second = _projection(call.w2, expert, call.intermediate_size, wide)
+        # BLAS and vectorised functions round a row by its place among others, so invariant rows go one at a time.
+        for slots in order[rows].split(1) if call.batch_invariant else [order[rows]]:
+            tokens, weight = slots // top_k, weights[slots, None]
+            h = first(x[tokens].to(wide) * weight if call.weight_on_input else x[tokens])
+            if saved is not None:
+                saved[slots] = h.to(call.dtype)
+            y = second(activate(h, call.activation).to(call.dtype))
+            total.index_add_(0, tokens, y if call.weight_on_input else y * weight)
     out.copy_(total)
 
 
@@ -85,16 +90,88 @@ def sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -
 def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None, top_k: int) -> Tensor:
     out = x.new_zeros(len(x) * top_k, weight.values.shape[1])
     for expert, rows in _busy_experts(offsets):
-        out[rows] = _project(x[rows] if order is None else x[order[rows] // top_k], weight, expert)
+        out[rows] = _projection(weight, expert, x.shape[1], _wide(x.dtype))(_gather(x, rows, order, top_k))
     return out
 
 
-def combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
+def combine(y: Tensor, places: Tensor, topk_weights: Tensor | None) -> Tensor:
+    weights = torch.ones_like(places) if topk_weights is None else topk_weights
     total = torch.zeros(len(places), y.shape[1], dtype=_wide(y.dtype), device=y.device)
-    for place, weight in zip(places.T, topk_weights.T.to(total.dtype), strict=True):
+    for place, weight in zip(places.T, weights.T.to(total.dtype), strict=True):
         tokens = ((place >= 0) & (place < len(y))).nonzero()[:, 0]
         total[tokens] += y[place[tokens]] * weight[tokens, None]
     return total.to(y.dtype)
+
+
+def project_back(
+    grad: Tensor, weight: Weight, columns: int, offsets: Tensor, order: Tensor | None = None, top_k: int = 1
+) -> Tensor:
+    out = grad.new_zeros(len(grad) * top_k, columns)
+    for expert, rows in _busy_experts(offsets):
+        out[rows] = _gather(grad, rows, order, top_k) @ expand_expert(weight, expert, columns, _wide(grad.dtype))
+    return out
+
+
+def sum_outer_products(
+    left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
+) -> Tensor:
+    out = left.new_zeros(len(offsets) - 1, left.shape[1], right.shape[1])
+    for expert, rows in _busy_experts(offsets):
+        out[expert] = _gather(left, rows, left_order, top_k).T @ _gather(right, rows, right_order, top_k)
+    return out
+
+
+def sum_segments(
+    x: Tensor, offsets: Tensor, order: Tensor | None, top_k: int, weights: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    owners, start = torch.repeat_interleave(offsets.diff()), int(offsets[0])
+    rows = slice(start, start + len(owners))
+    terms = _gather(x, rows, order, top_k)
+    if weights is not None:
+        terms = terms * _gather(weights.reshape(-1, 1), rows, order, 1).to(terms.dtype)
+    return terms.new_zeros(len(offsets) - 1, x.shape[1]).index_add_(0, owners, terms).to(dtype)
+
+
+def dot_rows(x: Tensor, y: Tensor, places: Tensor) -> Tensor:
+    out = x.new_zeros(places.shape, dtype=_wide(x.dtype))
+    for place, column in zip(places.T, out.T, strict=True):
+        tokens = ((place >= 0) & (place < len(y))).nonzero()[:, 0]
+        column[tokens] = (x[tokens].to(out.dtype) * y[place[tokens]].to(out.dtype)).sum(1)
+    return out
+
+
+def activate_back(
+    grad: Tensor, saved: Tensor, places: Tensor, weights: Tensor | None, activation: Activation, wants_h: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    wide, slots = _wide(grad.dtype), (places.flatten() >= 0).nonzero()[:, 0]
+    rows = places.flatten()[slots]
+    before, upstream = saved[slots].to(wide), grad[rows].to(wide)
+    factors = 1.0 if weights is None else weights.flatten()[slots, None].to(wide)
+    h = activate(before, activation)
+    grad_before, weighted, dots = torch.zeros_like(saved), torch.zeros_like(grad), h.new_zeros(len(saved))
+    grad_before[rows] = _differentiate(before, upstream * factors, activation).to(grad.dtype)
+    weighted[rows], dots[slots] = (h * factors).to(grad.dtype), (h * upstream).sum(1)
+    return grad_before, weighted if wants_h else None, dots.view(places.shape)
+
+
+def _differentiate(h: Tensor, grad: Tensor, activation: Activation) -> Tensor:
+    """The gradient of `h`, from that of `activate(h)`."""
+    if not activation.is_gated:
+        return 2 * h.relu() * grad
+    gate, up = (h[..., ::2], h[..., 1::2]) if activation.interleaved else h.chunk(2, -1)
+    if activation.name == "swigluoai":
+        alpha, limit = activation.alpha, activation.limit
+        clamped = gate.clamp(max=limit)
+        of_gate = torch.ops.aten.silu_backward(grad * (up.clamp(-limit, limit) + 1), alpha * clamped)
+        of_up = grad * clamped * torch.sigmoid(alpha * clamped)
+        halves = of_gate.masked_fill(gate > limit, 0), of_up.masked_fill(up.abs() > limit, 0)
+    elif activation.name == "silu":
+        halves = torch.ops.aten.silu_backward(grad * up, gate), grad * functional.silu(gate)
+    else:
+        form = "tanh" if activation.name == "gelu_tanh" else "none"
+        of_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=form)
+        halves = of_gate, grad * functional.gelu(gate, approximate=form)
+    return torch.stack(halves, 2 if activation.interleaved else 1).flatten(1)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -112,7 +189,11 @@ def _busy_experts(offsets: Tensor) -> Iterator[tuple[int, slice]]:
             yield expert, slice(start, end)
 
 
-def _project(x: Tensor, weight: Weight, expert: int) -> Tensor:
-    wide = _wide(x.dtype)
-    y = x.to(wide) @ expand_expert(weight, expert, x.shape[1], wide).T
-    return y if weight.bias is None else y + weight.bias[expert].to(wide)
+def _gather(x: Tensor, rows: slice, order: Tensor | None, top_k: int) -> Tensor:
+    return (x[rows] if order is None else x[order[rows] // top_k]).to(_wide(x.dtype))
+
+
+def _projection(weight: Weight, expert: int, columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    matrix = expand_expert(weight, expert, columns, dtype).T
+    bias = 0.0 if weight.bias is None else weight.bias[expert].to(dtype)
+    return lambda x: x.to(dtype) @ matrix + bias

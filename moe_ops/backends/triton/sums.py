@@ -45,3 +45,74 @@ def _combine(
             row *= tl.load(weights + token * TOP_K + pick, is_used, 0.0).to(tl.float32)
         total += row
     tl.store(out + token * COLUMNS + columns, total, columns < COLUMNS)
+
+
+def sum_segments(
+    x: Tensor, offsets: Tensor, order: Tensor | None, top_k: int, weights: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """See `backends/gradients.py`."""
+    segments, columns = len(offsets) - 1, x.shape[1]
+    out = x.new_empty((segments, columns), dtype=dtype)
+    height = 32 if len(x) * top_k > 16 * segments else 1
+    width = min(128 if height > 1 else 1024, power_of_two(columns))
+    tensors = dense(x), dense(offsets), dense(order), dense(weights), out
+    launch(_sum_segments, segments * cdiv(columns, width), *tensors, top_k, columns, height, width)
+    return out
+
+
+@triton.jit
+def _sum_segments(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    order: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = triton.cdiv(COLUMNS, WIDTH)
+    segment = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
+    end = tl.load(offsets + segment + 1)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for first in range(tl.load(offsets + segment), end, HEIGHT):
+        rows = first + tl.arange(0, HEIGHT)
+        slots = rows if order is None else tl.load(order + rows, rows < end, 0)
+        starts, mask = (slots // TOP_K).to(tl.int64) * COLUMNS, (rows < end)[:, None] & (columns < COLUMNS)[None, :]
+        terms = tl.load(x + starts[:, None] + columns[None, :], mask, 0.0).to(tl.float32)
+        if weights is not None:
+            terms *= tl.load(weights + slots, rows < end, 0.0).to(tl.float32)[:, None]
+        total += terms
+    tl.store(out + segment.to(tl.int64) * COLUMNS + columns, tl.sum(total, 0), columns < COLUMNS)
+
+
+def dot_rows(x: Tensor, y: Tensor, places: Tensor) -> Tensor:
+    """See `backends/gradients.py`."""
+    out, columns = places.new_empty(places.shape, dtype=torch.float32), x.shape[1]
+    sizes = len(y), places.shape[1], columns, min(1024, power_of_two(columns))
+    launch(_dot_rows, places.numel(), dense(x), dense(y), dense(places), out, *sizes)
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _dot_rows(
+    x: tl.tensor,
+    y: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0).to(tl.int64)
+    place = tl.load(places + slot).to(tl.int64)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for start in range(0, COLUMNS, WIDTH):
+        columns = start + tl.arange(0, WIDTH)
+        mask = (place >= 0) & (place < num_rows) & (columns < COLUMNS)
+        left = tl.load(x + slot // TOP_K * COLUMNS + columns, mask, 0.0).to(tl.float32)
+        total += left * tl.load(y + place * COLUMNS + columns, mask, 0.0).to(tl.float32)
+    tl.store(out + slot, tl.sum(total))

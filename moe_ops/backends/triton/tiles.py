@@ -105,6 +105,22 @@ def choose_tile(projection: Projection, block_m: int, device: Device) -> Tile:
     return _fit(tile, projection, device)
 
 
+def choose_back_tile(projection: Projection, block_m: int, device: Device) -> Tile:
+    """For the product with a weight's transpose: `block_n` counts its inputs, and `block_k` its outputs."""
+    format = projection.format._replace(activations="")  # gradients are never rounded to 8 bits
+    transposed = Projection(format, projection.inputs, projection.outputs, projection.itemsize)
+    return choose_tile(transposed, block_m, device)._replace(weights_first=False)
+
+
+def choose_outer_tile(rows_for_expert: int, itemsize: int, device: Device) -> Tile:
+    """For a weight's gradient: `block_m` by `block_n` of it, summed over `block_k` slots in one step."""
+    if itemsize == 4 or 0 < device.capability < 80:
+        return Tile(64, 64, 16, 4, 2)
+    if device.capability < 90 or device.shared_memory < 200 * 1024:
+        return Tile(128, 128, 32, 4, 3)
+    return Tile(128, 256, 64, 8, 4) if rows_for_expert >= 768 else Tile(128, 128, 32, 4, 4)
+
+
 def shared_memory(tile: Tile, projection: Projection, device: Device) -> int:
     """An upper bound on the bytes that a product takes: its pipeline's stages, and one tile of expanded weights."""
     format, is_rounded = projection.format, rounds_inputs(projection, tile.block_m, device)

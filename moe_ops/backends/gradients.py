@@ -1,0 +1,102 @@
+"""The operators' gradients, from five steps that the PyTorch and Triton back ends both offer.
+
+Row i is in the order of `sort_tokens` and belongs to expert e. With an `order`, it is read from `order[i] // top_k`.
+
+    project_back        out[i] = grad[i] @ w[e], in any format; rows of no expert hold anything
+    sum_outer_products  out[e] = sum over i of outer(left[i], right[i])
+    sum_segments        out[e] = sum over i of weights[order[i]] * x[i]
+    dot_rows            out[t, j] = dot(x[t], y[places[t, j]]), or 0 for a place outside y
+    activate_back       from the gradient of h = activation(saved): that of `saved` and h itself, both times the
+                        router's weight, and each slot's dot(grad, h)
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..contract import ExpertsCall, Weight
+
+
+def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tensor, call: ExpertsCall) -> list[Tensor]:
+    """A slot's result is never rebuilt: its weight's gradient, dot(grad, w2 @ h), is also dot(grad @ w2, h)."""
+    x, w1, w2, weights, top_k = call.hidden_states, call.w1, call.w2, call.topk_weights, call.topk_ids.shape[1]
+    given: dict[str, Any] = {"hidden_states": x, "topk_weights": weights}
+    given |= {"w1": w1.values, "w2": w2.values, "w1_bias": w1.bias, "w2_bias": w2.bias}
+    if len(saved) == 0:
+        return [given[name].new_zeros(given[name].shape) for name in needs]
+    before, after = (weights, None) if call.weight_on_input else (None, weights)
+    grad, found = grad.contiguous(), {}
+    order, places, offsets = backend.sort_tokens(call.topk_ids, call.num_experts, call.expert_map)
+
+    grad_h = backend.project_back(grad, w2, call.intermediate_size, offsets, order, top_k)
+    grad_saved, h, dots = backend.activate_back(grad_h, saved, places, after, call.activation, "w2" in needs)
+    if "w2" in needs:
+        found["w2"] = backend.sum_outer_products(grad, h, offsets, order, None, top_k)
+    del grad_h, h
+    if "w2_bias" in needs:
+        found["w2_bias"] = backend.sum_segments(grad, offsets, order, top_k, after, given["w2_bias"].dtype)
+    if "w1_bias" in needs:
+        found["w1_bias"] = backend.sum_segments(grad_saved, offsets, None, 1, None, given["w1_bias"].dtype)
+    if "topk_weights" in needs and after is not None and w2.bias is not None:
+        dots += backend.dot_rows(grad, w2.bias, torch.searchsorted(offsets, places, out_int32=True, right=True) - 1)
+
+    if "hidden_states" in needs or ("topk_weights" in needs and before is not None):
+        grad_slots = backend.project_back(grad_saved, w1, call.hidden_size, offsets)
+        found["hidden_states"] = backend.combine(grad_slots, places, before)
+        if before is not None:
+            dots = backend.dot_rows(x, grad_slots, places)
+        del grad_slots
+    if "w1" in needs:
+        if before is not None:
+            grad_saved *= before.flatten()[order, None]
+        found["w1"] = backend.sum_outer_products(grad_saved, x, offsets, None, order, top_k)
+    found["topk_weights"] = dots.to(weights.dtype)
+    return [found[name] for name in needs]
+
+
+def of_grouped_mm(
+    backend: ModuleType,
+    needs: list[str],
+    grad: Tensor,
+    x: Tensor,
+    weight: Weight,
+    offsets: Tensor,
+    order: Tensor | None,
+    top_k: int,
+) -> list[Tensor]:
+    grad, found = grad.contiguous(), {}
+    offsets = offsets.clamp(0, len(grad))  # whatever the caller's indices hold, nothing is read out of bounds
+    order = None if order is None else order.clamp(0, len(grad) - 1)
+    if "x" in needs:
+        rows = torch.arange(len(grad), dtype=torch.int32, device=grad.device)
+        sources = (rows if order is None else order // top_k).where((rows >= offsets[0]) & (rows < offsets[-1]), -1)
+        grad_rows = backend.project_back(grad, weight, x.shape[1], offsets)
+        if order is None:
+            found["x"] = grad_rows.masked_fill_(sources[:, None] < 0, 0)
+        else:
+            found["x"] = _scatter(backend, grad_rows, sources[:, None], None, len(x))
+    if "w" in needs:
+        found["w"] = backend.sum_outer_products(grad, x, offsets, None, order, top_k)
+    if "w_bias" in needs and weight.bias is not None:
+        found["w_bias"] = backend.sum_segments(grad, offsets, None, 1, None, weight.bias.dtype)
+    return [found[name] for name in needs]
+
+
+def of_combine(
+    backend: ModuleType, needs: list[str], grad: Tensor, y: Tensor, places: Tensor, topk_weights: Tensor
+) -> list[Tensor]:
+    found = {}
+    if "y" in needs:
+        found["y"] = _scatter(backend, grad, places, topk_weights, len(y))
+    if "topk_weights" in needs:
+        found["topk_weights"] = backend.dot_rows(grad, y, places).to(topk_weights.dtype)
+    return [found[name] for name in needs]
+
+
+def _scatter(backend: ModuleType, x: Tensor, targets: Tensor, weights: Tensor | None, rows: int) -> Tensor:
+    """Add weights[t, j] * x[t] to row targets[t, j]. Targets may repeat, so a sort takes the place of atomics."""
+    keys, order = targets.flatten().sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(rows + 1, dtype=keys.dtype, device=x.device), out_int32=True)
+    return backend.sum_segments(x, offsets, order.int(), max(targets.shape[1], 1), weights, x.dtype)
