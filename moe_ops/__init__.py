@@ -1,16 +1,20 @@
 """Fused Mixture-of-Experts kernels as PyTorch operators."""
 
 from . import kernels  # noqa: F401 (registers the operators' kernels)
-from .functional import combine, explain, fused_experts, grouped_mm, route, sort_tokens
+from .functional import batched_experts, combine, explain, fused_experts, grouped_mm, route, sort_tokens
 from .modules import Experts, MoE
+from .parallel import ExpertParallel, TensorParallel
 from .quant import QuantizedWeight, quantize
 from .warming import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
+    "ExpertParallel",
     "Experts",
     "MoE",
     "QuantizedWeight",
+    "TensorParallel",
+    "batched_experts",
     "combine",
     "explain",
     "fused_experts",

@@ -61,6 +61,22 @@ def fused_experts(
     return out
 
 
+def batched_experts(
+    hidden_states: Tensor,
+    w1: AnyWeight,
+    w2: AnyWeight,
+    expert_num_tokens: Tensor,
+    activation: str = "silu",
+    **options: Any,
+) -> Tensor:
+    """Each expert's MLP on its own rows of [experts, capacity, hidden]. Rows past an expert's count give zeros.
+
+    `expected_tokens`, an expert's usual count, lets the kernels suit it where they would otherwise suit the capacity.
+    """
+    tensors = hidden_states, unwrap("w1", w1, options), unwrap("w2", w2, options), expert_num_tokens
+    return ops.batched_experts.default(*tensors, activation=activation, **options)
+
+
 def explain(
     hidden_states: Tensor,
     w1: AnyWeight,

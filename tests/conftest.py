@@ -21,6 +21,7 @@ if not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=40, help="how many random layers test_property.py draws")
+    parser.addoption("--all-combinations", action="store_true", help="in test_parallel.py, not a covering subset")
 
 
 def pytest_configure(config):

@@ -1,5 +1,26 @@
 """A layer across ranks, on torch.distributed."""
 
+from .layers import ExpertParallel, TensorParallel
+from .protocols import Batches, ExpertsKernel, Placement, Strategy, Support, Tokens
 from .sharding import block_placement, expert_subset, shard_range, tensor_shard
+from .strategies import AllGather, AllToAll, Batched, FixedAllToAll, Local
 
-__all__ = ["block_placement", "expert_subset", "shard_range", "tensor_shard"]
+__all__ = [
+    "AllGather",
+    "AllToAll",
+    "Batched",
+    "Batches",
+    "ExpertParallel",
+    "ExpertsKernel",
+    "FixedAllToAll",
+    "Local",
+    "Placement",
+    "Strategy",
+    "Support",
+    "TensorParallel",
+    "Tokens",
+    "block_placement",
+    "expert_subset",
+    "shard_range",
+    "tensor_shard",
+]
