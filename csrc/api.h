@@ -1,0 +1,108 @@
+// What Python can launch. Everything is pointers, sizes and a stream. `moe_ops/backends/cuda/records.py` mirrors these
+// structs field by field, and its launchers have checked every size and alignment that a kernel relies on.
+//
+// A slot is one token's pick of an expert, numbered token * top_k + j. A place is a slot's row once sorted by expert.
+#pragma once
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace moe {
+
+enum class DType { kBf16, kFp16, kFp32 };
+enum class Kind { kDense, kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
+enum class Function { kNone, kRelu2, kSilu, kGate };
+
+struct Queue {
+  cudaStream_t stream;
+  bool overlaps;  // whether a kernel may start before the one ahead of it has ended
+};
+
+struct Floats {
+  const void* data;
+  DType dtype;
+};
+
+struct Weights {
+  Kind kind;
+  int experts, rows, columns;
+  int64_t expert_bytes, row_bytes;
+  int groups, group_shift;  // input k is in group k >> group_shift
+  int block_rows;           // of block FP8
+  DType scale_dtype;        // of the integer formats' group scales
+  const char* values;
+  const char* group_scales;  // [experts, groups, rows]; in block FP8 [experts, row blocks, groups]
+  const char* zeros;         // [experts, groups, rows]
+  const float* row_scales;   // [experts, rows]
+  Floats bias;               // [experts, rows]
+};
+
+// kGate is g * (1 + tanh(g * (c0 + c1 g^2 + c2 g^4))) / 2 * (u + shift), with g <= limit and |u| <= limit.
+// The coefficients make it SiLU, either GELU or gpt-oss's SwiGLU. kSilu is a shorter way to the first of these.
+struct Activation {
+  Function function;
+  bool interleaved;
+  float c0, c1, c2, limit, shift;
+};
+
+// The first projection has an activation and gathers its input by token. The second has none.
+struct Projection {
+  Weights w;
+  Activation activation;
+  DType dtype;
+  bool weighted;  // router weights multiply the first projection's input, or the second one's output
+  const char* input;
+  char* output;
+};
+
+struct Slots {
+  int tokens, top_k, experts, mapped_experts;
+  bool wide_ids;  // int64
+  const int* ids;
+  const int* expert_map;
+  Floats weights;
+};
+
+// An expert's places. A tile is up to `capacity` of them, and the run is listed once for each of its tiles.
+struct alignas(16) Run {
+  int expert, first_tile, first_place, count;
+};
+
+struct Sorted {
+  int capacity, max_tiles;
+  Run* runs;       // [max_tiles]; a count of 0 follows the last
+  int* tickets;    // a counter for each projection
+  int* places;     // by slot; -1 if skipped
+  int* slots;      // by place
+  int* tokens;     // by place
+  float* weights;  // by place
+};
+
+enum class Scheme { kNone, kStatic, kToken, kGroup };
+
+// The scales of activations that are held in 8 bits.
+struct Scales {
+  Scheme scheme;
+  int row_stride, group_stride;
+  float* data;
+};
+
+struct HopperPlan {
+  int blocks;
+  int strips_per_ticket;
+  Scales input_scales, output_scales;
+  char* saved;  // pre-activations by slot, for training
+  int debug;
+};
+
+int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
+
+void sort(Slots slots, Sorted sorted, Queue queue);
+void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
+void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
+
+void stream_direct(Projection projection, Slots slots, int splits, Queue queue);
+void stream_grouped(Projection projection, Sorted sorted, int strips, int splits, Queue queue);
+void hopper_project(Projection projection, Sorted sorted, HopperPlan plan, Queue queue);
+
+}  // namespace moe

@@ -1,0 +1,63 @@
+// One projection of all the experts, as a persistent kernel: a block for each multiprocessor, of one warpgroup that
+// loads and two that multiply.
+#pragma once
+#include "epilogue.cuh"
+#include "loaders.cuh"
+#include "products.cuh"
+
+namespace moe {
+
+constexpr int kThreads = 128 + 32 * kMultiplyingWarps;
+
+template <class Product, int kWidth = 16>
+__device__ inline void multiply_narrowest(float (&sums)[2][64], Ring& ring, int group, int count) {
+  if constexpr (kWidth < Product::kWidest)
+    if (count > kWidth) return multiply_narrowest<Product, kWidth + 16>(sums, ring, group, count);
+  Product::template multiply<kWidth>(sums, ring, group);
+}
+
+template <class Product, bool kIsUpright>
+__device__ inline void compute(const Job& job, Tile tile, Turn turn, Ring& ring, int group) {
+  float sums[2][64];
+  if constexpr (kIsUpright) Product::template multiply<kUpright>(sums, ring, group);
+  else multiply_narrowest<Product>(sums, ring, group, tile.count);
+  Entry& entry = turn.entry();
+  entry.has_terms.wait(turn.parity());
+  const int warp = 4 * group + threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  Epilogue<Product, kIsUpright>{sums, job, tile, entry.terms, warp, lane}.run();
+  entry.done.arrive_as_warp();
+}
+
+template <class Product>
+__global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
+  const int i = threadIdx.x;
+  if (i < kMaxStages) header->full[i].start(1 + kGatherThreads), header->empty[i].start(kMultiplyingWarps);
+  if (i < kEntries) {
+    Entry& entry = header->entries[i];
+    entry.listed.start(1), entry.has_terms.start(32), entry.done.start(kMultiplyingWarps);
+  }
+  if (i == 0) header->cued.start(1);
+  if (i == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.values) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  if (is_first(job.p)) wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const int warp = __shfl_sync(kAllLanes, i / 32, 0);
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (warp == 0) deal_tiles<Product>(job);
+    else if (warp == 1) load_weights<Product>(job);
+    else gather_tokens<Product>(job);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    Ring ring{job};
+    for_each_tile([&](Tile tile, Turn turn) {
+      if constexpr (Product::kWidest < kMaxTokens)
+        if (tile.count > Product::kWidest) return compute<Product, true>(job, tile, turn, ring, warp / 4 - 1);
+      compute<Product, false>(job, tile, turn, ring, warp / 4 - 1);
+    });
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,212 @@
+// The main loops. Each takes a tile's stages from the ring and leaves sums[pair] with two multiplying warpgroups.
+//
+// Weights are the tensor cores' M side and tokens their N side, in widths of 16, so that little is padding. A warpgroup
+// then has 32 quads of all the tokens. Tiles wider than kWidest stand upright: it has all the quads of 64 tokens.
+// Both ways do the same arithmetic on a token, so its result does not depend on the tile that it falls into.
+#pragma once
+#include "../formats.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
+
+namespace moe {
+
+constexpr int kUpright = 256;  // as a width
+
+template <class Output, class Operand, int kBytesOfRow, int kPanelsOfStep>
+struct ProductBase {
+  using T = Output;
+  using Input = Operand;
+  static constexpr int kRowBytes = kBytesOfRow, kPanels = kPanelsOfStep;
+  static constexpr int kStepInputs = kPanels * kPanelBytes / sizeof(Input);
+  static constexpr int kWidest = kMaxTokens, kGrain = 16;
+  static constexpr int kScaleBytes = 0;  // of a scale for each row and group
+  static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
+  static constexpr float kSumScale = 1.f;
+
+  __device__ static char* panel(const Ring& ring, int index) {
+    return ring.data() + kTileRows * kRowBytes + index * ring.job.sorted.capacity * kPanelBytes;
+  }
+  __device__ static uint64_t weights(const Ring& ring, int pair, int group = 0) {
+    return operand(ring.data() + (2 * pair + group) * kQuads * kRowBytes);
+  }
+  __device__ static uint64_t tokens(const Ring& ring, int group = 0) {
+    return operand(panel(ring, 0) + group * kMaxTokens / 2 * kPanelBytes);
+  }
+};
+
+// Weights and tokens of one type, with no scale that changes along a row. Upright, shared memory is read a sixth less.
+template <class T, class Input>
+struct Plain : ProductBase<T, Input, 128, 1> {
+  static constexpr int kWidest = 112;
+  static constexpr bool kScalesTokensLast = sizeof(Input) == 1;
+
+  template <int kWidth>
+  __device__ static void multiply(float (&result)[2][64], Ring& ring, int group) {
+    constexpr bool kOverlapsSteps = kWidth > 64;  // narrow tiles wait for memory, so they free a stage at once
+    constexpr int kSums = kWidth == kUpright ? 64 : kWidth / 2;
+    std::conditional_t<std::is_same_v<Input, int8_t>, int, float> sums[2][64] = {};
+    Barrier* last = nullptr;
+    for (int step = 0; step < ring.job.steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < 4 * kNextSlice; k += kNextSlice) {
+        if constexpr (kWidth == kUpright) wgmma_256<Input>(sums, Plain::tokens(ring, group) + k, Plain::weights(ring, 0) + k);
+        else
+          for (int pair = 0; pair < 2; ++pair)
+            wgmma<Input, kWidth>(sums[pair], Plain::weights(ring, pair, group) + k, Plain::tokens(ring) + k);
+      }
+      commit_products();
+      wait_for_products<kOverlapsSteps>();
+      if (!kOverlapsSteps) ring.empty().arrive_as_warp();
+      else if (step) last->arrive_as_warp();
+      last = &ring.empty();
+    }
+    wait_for_products<0>();
+    if (kOverlapsSteps) last->arrive_as_warp();
+    pin<kSums>(sums[0]), pin<kSums>(sums[1]);
+#pragma unroll
+    for (int i = 0; i < 128; ++i) result[i / 64][i % 64] = i % 64 < kSums ? sums[i / 64][i % 64] : 0;
+  }
+};
+
+// FP8 with a scale for each 128 inputs, of a block of weights or of a token. On its side a thread reads a scale for
+// every column, which saturates shared memory on wide tiles. Upright it needs those of two tokens.
+template <class T>
+struct Blockwise : ProductBase<T, fp8, 128, 1> {
+  static constexpr int kWidest = 64, kGrain = 64;
+  static constexpr bool kHasBlocks = true, kScalesEachStep = true;
+
+  template <int kWidth>
+  __device__ static void start(float (&part)[64], uint64_t a, uint64_t b) {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4 * kNextSlice; k += kNextSlice) wgmma<fp8, kWidth>(part, a + k, b + k, k > 0);
+    commit_products();
+  }
+
+  template <int kWidth>
+  __device__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+    const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4;
+    float parts[2][64] = {};
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    for (int step = 0; step < ring.job.steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      const BlockScales& scales = ring.block_scales();
+      if constexpr (kWidth == kUpright) {
+        const float of_tokens[] = {scales.tokens[16 * warp + lane / 4], scales.tokens[16 * warp + lane / 4 + 8]};
+#pragma unroll
+        for (int pair = 0; pair < 2; ++pair) {
+          start<128>(parts[0], Blockwise::tokens(ring, group), Blockwise::weights(ring, pair));
+          float factors[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) factors[i] = __fmul_rn(scales.weights[pair][i / 2 * 4], of_tokens[i % 2]);
+          pin<4>(factors);
+          wait_for_products<0>();
+          pin<64>(parts[0]);
+          if (pair) ring.empty().arrive_as_warp();
+#pragma unroll
+          for (int i = 0; i < 64; ++i) sums[pair][i] = fmaf(parts[0][i], factors[i / 32 * 2 + i / 2 % 2], sums[pair][i]);
+          pin<64>(sums[pair]);
+        }
+      } else {
+        for (int pair = 0; pair < 2; ++pair)
+          start<kWidth>(parts[pair], Blockwise::weights(ring, pair, group), Blockwise::tokens(ring));
+        const float of_weights[] = {scales.weights[0][warp], scales.weights[1][warp]};
+        float of_tokens[kWidth / 4];
+#pragma unroll
+        for (int i = 0; i < kWidth / 4; ++i) of_tokens[i] = scales.tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
+        wait_for_products<0>();
+        pin<kWidth / 2>(parts[0]), pin<kWidth / 2>(parts[1]);
+        ring.empty().arrive_as_warp();
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) {
+          const int pair = j % 2, i = j / 2;
+          sums[pair][i] = fmaf(parts[pair][i], __fmul_rn(of_weights[pair], of_tokens[i / 4 * 2 + i % 2]), sums[pair][i]);
+        }
+      }
+    }
+  }
+};
+
+// Weight-only formats. Codes become 16-bit floats in registers, 32 inputs at a time, while the last 32 multiply.
+template <class Format>
+struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Format::kBits, 2> {
+  using T = typename Format::T;
+  static constexpr bool kHasBlocks = Format::kHasBlocks;
+  static constexpr int kScaleBytes = kHasBlocks ? 0 : Format::kScaleBytes;
+  static constexpr float kSumScale = Format::kSumScale;
+
+  // Those of a pair of rows, at input k of the stage. `index` is where the pair lies among the stage's scales.
+  __device__ static Factors factors_at(const Ring& ring, int index, int k) {
+    const Weights& w = ring.job.p.w;
+    Factors loaded = Format::absent(w);
+    index += (k >> (Format::kHasZeros ? w.group_shift : __ffs(Format::kLeastGroup) - 1)) * (kTileRows / 2);
+    const char* scales = ring.data() + ring.job.scales_offset + index * kScaleBytes;
+    if (kScaleBytes == 1) loaded.scales = *reinterpret_cast<const uint16_t*>(scales);
+    if (kScaleBytes == 2 && w.group_scales) loaded.scales = *reinterpret_cast<const uint32_t*>(scales);
+    if (Format::kHasZeros && w.zeros)
+      loaded.zeros = *reinterpret_cast<const uint16_t*>(ring.data() + ring.job.zeros_offset + index);
+    return Format::factors(loaded, w);
+  }
+
+  template <int kWidth>
+  __device__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+    const Job& job = ring.job;
+    const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4, quad = 8 * warp + lane / 4;
+    const int box = job.groups_per_step * kTileRows / 2;
+    const int first_scale = has_halves(job.p) ? 2 * quad : group * box + 4 * (quad % 32);
+    const int pair_stride = has_halves(job.p) ? box : 2;
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    for (int step = 0; step < job.steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      uint32_t words[4][4];  // by 32 inputs, then by row of the quad
+      if constexpr (Format::kBits == 4) {
+        const uint32_t row = address_of(ring.data()) + (lane / 16 * 128 + 16 * warp + lane % 16) * 64;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) load_matrices(words[i], row + (i ^ lane % 8 / 2) * 16);
+      }
+      Factors factors[2];
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        uint32_t a[2][2][4];
+#pragma unroll
+        for (int slice = 0; slice < 2; ++slice) {
+          const int k = 32 * part + 16 * slice;
+          if (k % Format::kLeastGroup == 0 && (!Format::kHasZeros || k * job.groups_per_step % 128 == 0))
+            for (int pair = 0; pair < 2; ++pair)
+              factors[pair] = kHasBlocks ? Format::factors({__float_as_uint(ring.block_scales().weights[pair][warp])}, job.p.w)
+                                         : factors_at(ring, first_scale + pair * pair_stride, k);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int pair = i / 2, h = i % 2;
+            uint32_t &low = a[slice][pair][h], &high = a[slice][pair][2 + h];
+            if constexpr (Format::kBits == 4) {
+              low = Format::expand(words[part][i], 2 * slice, factors[pair], h);
+              high = Format::expand(words[part][i], 2 * slice + 1, factors[pair], h);
+            } else {
+              const int row = 128 * pair + 16 * warp + 8 * h + lane / 4;
+              const uint4 codes = reinterpret_cast<const uint4*>(ring.data())[8 * row + (k / 16 ^ lane / 4)];
+              low = Format::expand(permute(codes.x, codes.y, signed_halves(lane % 4)), factors[pair], h);
+              high = Format::expand(permute(codes.z, codes.w, signed_halves(lane % 4)), factors[pair], h);
+            }
+          }
+        }
+        pin<16>(a[0][0]);
+        const uint64_t tokens = operand(Expanded::panel(ring, part / 2)) + part % 2 * 2 * kNextSlice;
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) wgmma<T, kWidth>(sums[i % 2], a[i / 2][i % 2], tokens + i / 2 * kNextSlice);
+        commit_products();
+        if (part < 3) wait_for_products<1>();
+      }
+      wait_for_products<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
+      ring.empty().arrive_as_warp();
+    }
+    pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
+  }
+};
+
+}  // namespace moe

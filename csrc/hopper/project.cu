@@ -1,0 +1,91 @@
+// Picks the Hopper kernel for a format, describes the weights to TMA, and divides shared memory into stages.
+#include <algorithm>
+
+#include "kernel.cuh"
+
+namespace moe {
+namespace {
+
+constexpr int kSharedBytes = 227 << 10;
+
+template <int kRank>
+CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
+                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
+  static const auto encode = [] {  // from the driver at run time, so that the module loads without one
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint32_t ones[] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult error =
+      encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
+             const_cast<char*>(data), sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (error) throw std::runtime_error("CUDA: cuTensorMapEncodeTiled returned " + std::to_string(error));
+  return map;
+}
+
+// The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order deals the rows.
+template <class Product>
+CUtensorMap describe_values(const Projection& p) {
+  const cuuint64_t together = has_halves(p) ? 2 : 4, row = p.w.row_bytes;
+  const cuuint64_t bytes = cuuint64_t(p.w.columns) * Product::kRowBytes / Product::kStepInputs;
+  return describe<5>(p.w.values, 1, {bytes, 8, together, p.w.rows / (8 * together), cuuint64_t(p.w.experts)},
+                     {together * row, row, 8 * together * row, cuuint64_t(p.w.expert_bytes)},
+                     {Product::kRowBytes, 8, 2, kQuads / 8, 1},
+                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
+  const cuuint64_t rows = w.rows, groups = w.groups;
+  return describe<3>(data, element_bytes, {rows, groups, cuuint64_t(w.experts)},
+                     {rows * element_bytes, groups * rows * element_bytes}, {kTileRows / 2, groups_per_step, 1},
+                     CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+template <class Product>
+void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, Queue queue) {
+  const auto kernel = project_kernel<Product>;
+  // This also makes the device's context current, which describing a tensor needs.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  const Weights& w = p.w;
+  Job job{describe_values<Product>(p), {}, {}, p, sorted, plan};
+  job.strips = ceil_div(w.rows, kTileRows);
+  job.steps = ceil_div(w.columns, Product::kStepInputs);
+  job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
+  job.has_terms = w.row_scales || w.bias.data || p.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
+
+  int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * sorted.capacity * kPanelBytes;
+  if (Product::kHasBlocks) bytes += sizeof(BlockScales);
+  if (Product::kScaleBytes && w.group_scales) {
+    job.scales = describe_groups(w, w.group_scales, Product::kScaleBytes, job.groups_per_step);
+    bytes += job.groups_per_step * kTileRows * Product::kScaleBytes;
+  }
+  job.zeros_offset = bytes;
+  if (w.zeros) {
+    job.zeros = describe_groups(w, w.zeros, 1, job.groups_per_step);
+    bytes += job.groups_per_step * kTileRows;
+  }
+  job.stage_bytes = ceil_div(bytes, 1024) * 1024;
+  job.stages = std::min<int>((kSharedBytes - sizeof(Header)) / job.stage_bytes, kMaxStages);
+  if (plan.debug >> 8) job.stages = std::min(job.stages, plan.debug >> 8);
+  launch(kernel, plan.blocks, kThreads, sizeof(Header) + job.stages * job.stage_bytes, queue, job);
+}
+
+}  // namespace
+
+void hopper_project(Projection p, Sorted sorted, HopperPlan plan, Queue queue) {
+  with_format(p, [&](auto format) {
+    using Format = decltype(format);
+    using T = typename Format::T;
+    const Scheme scheme = plan.input_scales.scheme;
+    if constexpr (Format::kBits == 16) project<Plain<T, T>>(p, sorted, plan, queue);
+    else if (scheme == Scheme::kNone) project<Expanded<Format>>(p, sorted, plan, queue);
+    else if (p.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(p, sorted, plan, queue);
+    else if (scheme == Scheme::kGroup || p.w.group_scales) project<Blockwise<T>>(p, sorted, plan, queue);
+    else project<Plain<T, fp8>>(p, sorted, plan, queue);
+  });
+}
+
+}  // namespace moe
