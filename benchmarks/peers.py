@@ -185,6 +185,7 @@ PEERS = {
     "int4": [vllm_wna16, vllm_marlin, vllm_humming],
     "mxfp4": [vllm_humming, triton_kernels],
 }
+SLOW_TO_COMPILE = ("torch_grouped_mm", "vllm_deep_gemm", "vllm_humming")
 
 
 def importable(format: str) -> list[str]:
