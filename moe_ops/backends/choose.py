@@ -1,13 +1,20 @@
 """Which back end serves a call. The choice depends on shapes, types and the device, never on tensor data."""
 
 import importlib
+import importlib.util
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
+from .. import tuning
 from ..contract import ExpertsCall
 from . import cpu
+from .cuda import extension, hopper, streaming
+from .cuda.records import tokens_per_expert
+
+# Where there is no Hopper kernel: past this many tokens for each expert, arithmetic counts, and Triton's tiles win.
+_STREAMING_TOKENS = 24
 
 
 class Choice(NamedTuple):
@@ -20,16 +27,57 @@ class Choice(NamedTuple):
 
 def choose(call: ExpertsCall) -> Choice:
     if call.backend != "auto":
+        if reason := _declines(call.backend, call):
+            raise ValueError(f"backend '{call.backend}' declines this call: {reason}")
         return Choice(call.backend, "the call asks for it")
     if call.hidden_states.device.type != "cuda":
         return Choice("torch", f"the tensors are on {call.hidden_states.device.type}")
-    return Choice("triton", "it takes any shape")
+    if reason := streaming.declines(call):
+        return Choice("triton", f"the CUDA kernels decline: {reason}")
+    if (tuned := tuning.lookup(call)) and not _declines(tuned.backend, call):
+        return Choice(tuned.backend, f"{tuned.path} records it as the fastest")
+
+    no_hopper = hopper.declines(call)
+    if call.batch_invariant:
+        return Choice("triton" if no_hopper else "hopper", "its sums do not depend on the batch")
+    if no_hopper:
+        if tokens_per_expert(call) <= _STREAMING_TOKENS:
+            return Choice("streaming", "each expert has few tokens, so reading the weights is all the work")
+        return Choice("triton", f"each expert has many tokens, and {no_hopper}")
+    if _is_too_small_for_hopper(call):
+        return Choice("streaming", "the Hopper kernel's tiles would leave multiprocessors idle")
+    return Choice("hopper", "there are enough tiles to fill the GPU")
+
+
+def _is_too_small_for_hopper(call: ExpertsCall) -> bool:
+    return len(call.topk_ids) <= 4
+
+
+def _declines(backend: str, call: ExpertsCall) -> str | None:
+    if backend == "streaming" and call.batch_invariant:
+        return "the order of its sums depends on the batch"
+    return load(backend).declines(call) if backend in ("streaming", "hopper") else None
+
+
+def availability() -> dict[str, str | None]:
+    """For each back end, why it cannot run on the current device, or None."""
+    if not torch.cuda.is_available():
+        no_gpu, missing = "there is no GPU", extension.why_missing()
+        no_cuda = f"{no_gpu}, and {missing}" if missing else no_gpu
+        return {"torch": None, "triton": no_gpu, "streaming": no_cuda, "hopper": no_cuda}
+    device = extension.describe(torch.device("cuda", torch.cuda.current_device()))
+    return {
+        "torch": None,
+        "triton": None if importlib.util.find_spec("triton") else "Triton is not installed",
+        "streaming": device if isinstance(device, str) else None,
+        "hopper": device if isinstance(device, str) else hopper.lacks_kernel(device.capability),
+    }
 
 
 def load(backend: str) -> ModuleType:
-    """Back ends are imported on first use, so that importing moe_ops needs neither Triton nor the extension."""
-    path = {"torch": "cpu", "triton": "triton"}.get(backend, f"cuda.{backend}")
-    return importlib.import_module(f".{path}", __package__)
+    """Triton is imported on first use, so that importing moe_ops does not need it."""
+    known = {"torch": cpu, "streaming": streaming, "hopper": hopper}
+    return known.get(backend) or importlib.import_module(".triton", __package__)
 
 
 def general_backend(device: torch.device) -> ModuleType:

@@ -1,0 +1,1 @@
+"""Launchers for the kernels in `csrc/`. Each family offers `declines(call)` and `plan_experts(call)`."""

@@ -1,0 +1,141 @@
+"""The structs of `csrc/api.h`, as tuples. What a plan can know is computed once; a call adds only addresses."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...contract import Activation, ExpertsCall, Weight
+from .extension import device_of
+
+Record = tuple[Any, ...]
+
+DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+KINDS = {"dense": 0, "int4": 1, "int8": 2, "fp8": 3, "mxfp4": 4, "nvfp4": 5}
+_NONE, _RELU2, _SILU, _GATE = range(4)
+_NO_GROUPS = 31  # as a shift, it puts every input into group 0
+
+# The odd polynomial inside the tanh. GELU's is a fit, within 3e-5 of the exact function everywhere.
+_POLYNOMIALS = {
+    "silu": (0.5, 0.0, 0.0),
+    "gelu_tanh": (0.7978845608, 0.0356774081, 0.0),
+    "gelu": (0.797507884, 0.037005646, -0.000351517),
+}
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _activation(activation: Activation | None) -> Record:
+    if activation is None or not activation.is_gated:
+        return (_NONE if activation is None else _RELU2, False, 0.0, 0.0, 0.0, 0.0, 0.0)
+    if activation.name == "swigluoai":
+        return (_GATE, activation.interleaved, activation.alpha / 2, 0.0, 0.0, activation.limit, 1.0)
+    function = _SILU if activation.name == "silu" and not activation.interleaved else _GATE
+    return (function, activation.interleaved, *_POLYNOMIALS[activation.name], math.inf, 0.0)
+
+
+class Projection:
+    """One of a call's two products."""
+
+    def __init__(self, call: ExpertsCall, is_first: bool, weighted: bool) -> None:
+        weight = call.w1 if is_first else call.w2
+        format, values = weight.format, weight.values
+        self.rows, self.columns = values.shape[1], call.hidden_size if is_first else call.intermediate_size
+        self.bits = 4 if format.is_packed else 8 * values.element_size()
+        self.has_groups = bool(format.group_size)
+        self.layout = (
+            KINDS[format.kind],
+            call.num_experts,
+            self.rows,
+            self.columns,
+            *(stride * values.element_size() for stride in values.stride()[:2]),
+            -(-self.columns // (format.group_size or self.columns)),
+            format.group_size.bit_length() - 1 if self.has_groups else _NO_GROUPS,
+            format.block_rows or 1,
+            0 if weight.scale is None else DTYPES.get(weight.scale.dtype, 0),
+        )
+        self.bias_dtype = 0 if weight.bias is None else DTYPES[weight.bias.dtype]
+        self.rest = (_activation(call.activation if is_first else None), DTYPES[call.dtype], weighted)
+
+    def record(self, weight: Weight, source: int, target: int) -> Record:
+        of_groups, of_rows = (weight.scale, weight.global_scale) if self.has_groups else (None, weight.scale)
+        addresses = weight.values.data_ptr(), address(of_groups), address(weight.zp), address(of_rows)
+        return (*self.layout, *addresses, (address(weight.bias), self.bias_dtype)), *self.rest, source, target
+
+
+class Scratch:
+    """The offsets of a call's buffers within its one allocation."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def reserve(self, size: int) -> int:
+        offset = self.size
+        self.size += -(-size // 256) * 256
+        return offset
+
+
+class Sorted:
+    """What the sort leaves for the projections."""
+
+    def __init__(self, call: ExpertsCall, capacity: int, scratch: Scratch) -> None:
+        slots = call.topk_ids.numel()
+        self.sizes = capacity, min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
+        self.offsets = [scratch.reserve(size) for size in (16 * self.sizes[1], 8, *[4 * slots] * 4)]
+        self.places = self.offsets[2]
+
+    def record(self, base: int) -> Record:
+        return (*self.sizes, *[base + offset for offset in self.offsets])
+
+
+class Addresses(NamedTuple):
+    x: int
+    out: int
+    saved: int
+    scratch: int
+    slots: Record
+    queue: Record
+
+
+def as_plan(
+    planned: ExpertsCall, scratch: Scratch, launch: Callable[[ExpertsCall, Addresses], None]
+) -> Callable[..., None]:
+    """Wraps a chain of launches in what they all need: dense inputs, scratch memory, the device and its stream."""
+    device, overlaps = planned.hidden_states.device, device_of(planned.hidden_states).overlaps
+    experts, has_wide_ids = planned.num_experts, planned.topk_ids.dtype == torch.int64
+
+    def run(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
+        if torch._C._cuda_getDevice() != device.index:
+            with torch.cuda.device(device):
+                return run(call, out, saved)
+        x, ids, weights = call.hidden_states, call.topk_ids.contiguous(), call.topk_weights.contiguous()
+        if not _is_dense(x):
+            x = x.clone(memory_format=torch.contiguous_format)
+        if weights.dtype == torch.float64:
+            weights = weights.float()
+        if (expert_map := call.expert_map) is not None:
+            expert_map = (expert_map if expert_map.dtype == torch.int32 else expert_map.clamp(-1, experts).int()).contiguous()
+        target = out if _is_dense(out) else torch.empty_like(x)
+        memory = torch.empty(scratch.size, dtype=torch.uint8, device=device)
+        mapped = 0 if expert_map is None else len(expert_map)
+        routing = ids.data_ptr(), address(expert_map), (weights.data_ptr(), DTYPES[weights.dtype])
+        slots = (*ids.shape, experts, mapped, has_wide_ids, *routing)
+        queue = torch._C._cuda_getCurrentRawStream(device.index), overlaps
+        launch(call, Addresses(x.data_ptr(), target.data_ptr(), address(saved), memory.data_ptr(), slots, queue))
+        if target is not out:
+            out.copy_(target)
+
+    return run
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def tokens_per_expert(call: ExpertsCall) -> float:
+    """On average. Under expert parallelism the slots spread over all ranks' experts."""
+    return call.topk_ids.numel() / max(call.num_experts if call.expert_map is None else len(call.expert_map), 1)
