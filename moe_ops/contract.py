@@ -1,6 +1,7 @@
 """The one import of `torch_library`, so that a kernel-hub build can move that package by rewriting one line."""
 
 from torch_library import (
+    ACTIVATIONS,
     Activation,
     ExpertsCall,
     Format,
@@ -21,6 +22,7 @@ from torch_library import (
 )
 
 __all__ = [
+    "ACTIVATIONS",
     "Activation",
     "ExpertsCall",
     "Format",

@@ -2,7 +2,7 @@
 
 from . import batched  # noqa: F401 (defines its operator)
 from .checks import check_tokens
-from .experts import Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
+from .experts import ACTIVATIONS, Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
 from .formats import Format, parse_format
 from .products import bind_grouped_mm, check_combine
 from .registry import implement, ops
@@ -10,6 +10,7 @@ from .routing import check_route, check_sort_tokens
 from .weights import Weight, check_weight
 
 __all__ = [
+    "ACTIVATIONS",
     "Activation",
     "ExpertsCall",
     "Format",
