@@ -1,6 +1,8 @@
 """The one import of `torch_library`, so that a kernel-hub build can move that package by rewriting one line."""
 
 from torch_library import (
+    FLOATS,
+    INDICES,
     ACTIVATIONS,
     Activation,
     ExpertsCall,
@@ -10,10 +12,12 @@ from torch_library import (
     bind_grouped_mm,
     check_combine,
     check_experts,
+    check_optional,
     check_out,
     check_overlap,
     check_route,
     check_sort_tokens,
+    check_tensor,
     check_tokens,
     check_weight,
     implement,
@@ -22,6 +26,8 @@ from torch_library import (
 )
 
 __all__ = [
+    "FLOATS",
+    "INDICES",
     "ACTIVATIONS",
     "Activation",
     "ExpertsCall",
@@ -31,10 +37,12 @@ __all__ = [
     "bind_grouped_mm",
     "check_combine",
     "check_experts",
+    "check_optional",
     "check_out",
     "check_overlap",
     "check_route",
     "check_sort_tokens",
+    "check_tensor",
     "check_tokens",
     "check_weight",
     "implement",

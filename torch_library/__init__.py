@@ -1,7 +1,7 @@
 """The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
 
 from . import batched  # noqa: F401 (defines its operator)
-from .checks import check_tokens
+from .checks import FLOATS, INDICES, check_optional, check_tensor, check_tokens
 from .experts import ACTIVATIONS, Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
 from .formats import Format, parse_format
 from .products import bind_grouped_mm, check_combine
@@ -10,6 +10,8 @@ from .routing import check_route, check_sort_tokens
 from .weights import Weight, check_weight
 
 __all__ = [
+    "FLOATS",
+    "INDICES",
     "ACTIVATIONS",
     "Activation",
     "ExpertsCall",
@@ -19,10 +21,12 @@ __all__ = [
     "bind_grouped_mm",
     "check_combine",
     "check_experts",
+    "check_optional",
     "check_out",
     "check_overlap",
     "check_route",
     "check_sort_tokens",
+    "check_tensor",
     "check_tokens",
     "check_weight",
     "implement",
