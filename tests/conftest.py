@@ -1,4 +1,7 @@
-"""The `gpu` mark, and fixtures that run one test on every back end."""
+"""The `gpu` mark, and fixtures that run one test on every back end.
+
+`-m gpu` leaves out what runs on the CPU, and `-k hopper`, `-k streaming` or `-k triton` picks one back end.
+"""
 
 import os
 from pathlib import Path
@@ -13,10 +16,14 @@ from moe_ops.backends.choose import load
 
 HAS_GPU = torch.cuda.is_available()
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
+TRITON = GPU_BACKENDS[0] if HAS_GPU else "triton"
 
 os.environ["MOE_OPS_TUNING"] = str(Path(__file__).with_name("absent.json"))  # whatever this machine has tuned
 if not HAS_GPU:
     interpreter.enable()
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
@@ -39,7 +46,7 @@ def _backend(name):
     return Backend(name, "cuda" if HAS_GPU and name != "torch" else "cpu")
 
 
-@pytest.fixture(params=["torch", "triton", *GPU_BACKENDS[1:]])
+@pytest.fixture(params=["torch", TRITON, *GPU_BACKENDS[1:]])
 def backend(request):
     """Each back end's name and device. Without a GPU, Triton is interpreted."""
     return _backend(request.param)
@@ -55,7 +62,7 @@ def cuda_backend(request):
     return _backend(request.param)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", TRITON])
 def general_backend(request, monkeypatch):
     """The two back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
     if request.param == "triton" and not HAS_GPU:

@@ -3,19 +3,17 @@
 import random
 
 import torch
-from reference import ACTIVATIONS, BF16, FAST_FORMATS, FORMATS, FP16, FP32, Backend, make_case
+from reference import ACTIVATIONS, BF16, FAST_FORMATS, FORMATS, FP16, FP32, make_case
 
-CASES_IN_A_TEST = 5
-CASES_FOR_A_RECIPE = 20
+CASES_IN_A_TEST = 20
 
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("start", range(0, metafunc.config.getoption("cases"), CASES_IN_A_TEST))
 
 
-def draw_recipe(rng, is_small):
-    """What Triton compiles a kernel for. Three recipes in four are within reach of the CUDA kernels."""
-    is_fast = rng.random() < 0.75
+def draw_recipe(rng, is_small, is_fast):
+    """What Triton compiles a kernel for. The fast recipes are within reach of the CUDA kernels."""
     step, longest = (32 if is_fast else rng.choice([1, 8])), (160 if is_small else 1200)
     recipe = {
         "format": rng.choice(FAST_FORMATS if is_fast else FORMATS),
@@ -44,14 +42,14 @@ def draw_recipe(rng, is_small):
 
 
 def draw_case(backend, seed):
-    on_gpu = torch.cuda.is_available()
-    # A recipe costs seconds of compiling on a GPU, so there several cases share it and differ in all else.
-    recipe, forms = draw_recipe(random.Random(seed // CASES_FOR_A_RECIPE if on_gpu else seed), not on_gpu)
+    on_gpu = backend.device == "cuda"
     rng = random.Random(f"case {seed}")
-    recipe["tokens"] = round(2 ** rng.uniform(0, 10 if backend.device == "cuda" else 4))
+    # A recipe costs Triton seconds of compiling on a GPU, so there a test's cases share one and differ in all else.
+    shared = random.Random(seed // CASES_IN_A_TEST) if on_gpu else rng
+    is_fast = shared.random() < 0.75
+    recipe, forms = draw_recipe(rng if is_fast and backend.is_cuda_kernel else shared, not on_gpu, is_fast)
+    recipe["tokens"] = round(2 ** rng.uniform(0, 10 if on_gpu else 4))
     recipe["chunk_size"] = rng.choice([8192, 8192, 8192, recipe["tokens"] // 3 + 1])
-    if backend.is_cuda_kernel and not recipe["may_decline"]:
-        recipe["hidden"], recipe["intermediate"] = 32 * rng.randint(1, 40), 32 * rng.randint(1, 20)
     print(seed, recipe, forms)
     case = make_case(backend, seed=seed, **recipe)
 
@@ -76,14 +74,8 @@ def draw_case(backend, seed):
     )
 
 
-def test_random_layers(start):
-    backends = [Backend("torch", "cpu"), Backend("triton", "cpu")]
-    if torch.cuda.is_available():
-        names = ["torch", "triton", "streaming"] + ["hopper"] * (torch.cuda.get_device_capability() == (9, 0))
-        backends = [Backend(name, "cuda") for name in names]
+def test_random_layers(backend, start):
     for seed in range(start, start + CASES_IN_A_TEST):
-        for backend in backends:
-            print(backend.name, end=" ")
-            case = draw_case(backend, seed)
-            tokens = len(case.x)
-            case.check(rows=sorted({tokens - 1, *random.Random(seed).sample(range(tokens), min(tokens, 16))}))
+        case = draw_case(backend, seed)
+        tokens = len(case.x)
+        case.check(rows=sorted({tokens - 1, *random.Random(seed).sample(range(tokens), min(tokens, 16))}))
