@@ -45,6 +45,8 @@ def bench(
         path.parent.mkdir(parents=True, exist_ok=True)
     if chart:
         import_module("matplotlib")  # fail before the measurements
+        if chart.suffix not in (".png", ".svg"):
+            raise ValueError(f"--chart must name a .png or .svg file, but is {chart}")
     shape = parse_layer(layer)
     ours = Workload(shape, format, device)
     dense = next(name for name, dtype in DTYPES.items() if dtype == ours.dtype)

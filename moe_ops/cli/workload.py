@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.cpu import activate
-from ..contract import Activation, Format, parse_format
+from ..contract import ACTIVATIONS, Activation, Format, parse_format
 from ..functional import AnyWeight, fused_experts
 from ..quant import QuantizedWeight
 from ..quant.layout import expand_expert, normalize_mxfp4
@@ -75,6 +75,8 @@ def parse_layer(text: str) -> Layer:
         )
     if min(layer[1:5]) < 1 or layer.top_k > layer.experts:
         raise ValueError(f"{text} must have positive sizes, and a top_k of at most its {layer.experts} experts")
+    if layer.activation not in ACTIVATIONS:
+        raise ValueError(f"{text} has the activation {layer.activation!r}, which is none of {', '.join(ACTIVATIONS)}")
     return layer
 
 
