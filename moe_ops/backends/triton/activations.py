@@ -91,10 +91,7 @@ def differentiate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> t
     else:
         g, u = _clamp(gate, up, ACTIVATION)
         share = _share(g, ACTIVATION)
-        if ACTIVATION.name == "gelu":
-            slope = tl.exp(-0.5 * g * g) * 0.3989422804014327
-        else:
-            slope = share * (1 - share)
+        slope = tl.exp(-0.5 * g * g) * 0.3989422804014327 if ACTIVATION.name == "gelu" else share * (1 - share)
         if ACTIVATION.name == "gelu_tanh":
             slope *= 3 * _TANH_CUBIC * g * g + _TANH_LINEAR
         elif ACTIVATION.name == "swigluoai":

@@ -49,7 +49,7 @@ def _project_back(
     height: tl.constexpr = W.rows // W.parts
     dtype: tl.constexpr = grad.dtype.element_ty
     rows = tl.arange(0, TILE.block_k)
-    total = tl.zeros((TILE.block_m, TILE.block_n), tl.float32)
+    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     for start in range(0, height, TILE.block_k):
         has_row = rows < (height - start if height % TILE.block_k else TILE.block_k)
         first_row = part * height + start
@@ -106,7 +106,7 @@ def _sum_outer_products(
     columns = within // band * TILE.block_n + tl.arange(0, TILE.block_n)
 
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
-    total = tl.zeros((TILE.block_m, TILE.block_n), tl.float32)
+    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     for first in range(start, end, TILE.block_k):
         places = first + tl.arange(0, TILE.block_k)
         lefts = _load_rows(left, left_order, places, places < end, rows, HEIGHT, TOP_K)

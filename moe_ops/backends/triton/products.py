@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     input_groups: int  # scales in a row of x
     width: int  # of one program's block of the result
     blocks: int
+    whole_blocks: bool  # a program's gate rows lie in one block of FP8 scales, and its up rows in one
 
 
 def project(
@@ -53,7 +54,10 @@ def project(
     gated = activation is not None and activation.is_gated
     width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
     blocks = parts * cdiv(out.shape[1] // parts, width)
-    settings = Settings(top_k, gated, activation is not None, 0 if x_scale is None else x_scale.shape[1], width, blocks)
+    has_halves = gated and activation is not None and not activation.interleaved
+    whole_blocks = has_halves and layout.block_rows > 0 and layout.block_rows % width == out.shape[1] % width == 0
+    input_groups = 0 if x_scale is None else x_scale.shape[1]
+    settings = Settings(top_k, gated, activation is not None, input_groups, width, blocks, whole_blocks)
     launch(
         _project,
         table.shape[0] * blocks,
@@ -143,9 +147,13 @@ def _linear(
     """x[sources] @ w[expert, rows].T + bias, in float32, with the router's `factors` before or after the bias."""
     dtype: tl.constexpr = x.dtype.element_ty
     sum_dtype: tl.constexpr = tl.int32 if dtype == tl.int8 else tl.float32
-    total = tl.zeros((TILE.block_m, rows.shape[0]), sum_dtype)
+    total = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
     if TILE.weights_first:
         total = total.T
+    leaders = rows
+    if S.whole_blocks:  # so that the compiler sees how few of the scales differ
+        turns = tl.arange(0, rows.shape[0])
+        leaders = tl.min(rows) + (turns % 2 * (W.rows // 2) if rows.shape[0] > S.width else turns * 0)
     for start in range(0, W.columns, TILE.block_k):
         columns = start + tl.arange(0, TILE.block_k)
         mask = has_source[:, None]
@@ -164,7 +172,7 @@ def _linear(
             group = start // _INPUT_GROUP if S.input_groups > 1 else 0
             scales = tl.load(x_scale + sources * S.input_groups + group, has_source, 0.0)[:, None]
             if W.group_size:
-                scales *= tl.load(w.scale + scale_index(W, expert, rows, start), has_row, 0.0)[None, :]
+                scales *= tl.load(w.scale + scale_index(W, expert, leaders, start), leaders < W.rows, 0.0)[None, :]
             scales = scales.T if TILE.weights_first else scales
             total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
         else:

@@ -13,9 +13,9 @@ from .launch import dense, describe_device
 
 
 class Stack(NamedTuple):
-    """A weight's tensors, as one kernel argument. All but `values` are small, and are made contiguous."""
+    """A weight's tensors, as one kernel argument. All but the first are small, and are made contiguous."""
 
-    values: Tensor
+    stored: Tensor  # not `values`, which names a member of every Triton tuple
     bias: Tensor | None
     scale: Tensor | None
     zp: Tensor | None
@@ -70,7 +70,7 @@ def load_stored(
     mask = has_row[:, None]
     if W.columns % WIDTH:
         mask &= (first_column + columns < W.stored_columns)[None, :]
-    return tl.load(w.values + expert * W.expert_stride + offsets + step, mask, 0.0)
+    return tl.load(w.stored + expert * W.expert_stride + offsets + step, mask, 0.0)
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def load_weights(
         mask = has_row[:, None] & (firsts < W.columns)
 
         if W.packing > 1:
-            values = _unpack(values, W.kind, half)
+            values = _unpack(values, W, half)
         elif W.kind == "fp8":
             values = _from_fp8(values, half)
         values = values.to(half).reshape(rows.shape[0], WIDTH // span, span)
@@ -149,7 +149,7 @@ def _gcd(first: int, second: int) -> int:
 
 
 @triton.jit
-def _unpack(words: tl.tensor, KIND: tl.constexpr, half: tl.constexpr) -> tl.tensor:
+def _unpack(words: tl.tensor, W: tl.constexpr, half: tl.constexpr) -> tl.tensor:
     """Words of `quant/layout.py` as 16-bit floats, built two at a time from their bits.
 
     An integer code is written into the mantissa of 2^mantissa_width, which the caller subtracts with the zero point.
@@ -158,12 +158,12 @@ def _unpack(words: tl.tensor, KIND: tl.constexpr, half: tl.constexpr) -> tl.tens
     width: tl.constexpr = 8 * words.shape[1]
     mantissa: tl.constexpr = half.fp_mantissa_width
     pairs = words.reshape(height, width // 32, 1, 4) >> (4 * tl.arange(0, 4))[None, None, :, None]
-    if KIND == "int4":
+    if W.kind == "int4":
         pairs = pairs & 0x000F000F | ((half.exponent_bias + mantissa) << mantissa) * 0x00010001
     else:
         pairs = (pairs & 0x00070007) << (mantissa - 1) | (pairs & 0x00080008) << 12
     values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(height, width).to(half, bitcast=True)
-    if KIND != "int4":
+    if W.kind != "int4":
         values *= tl.full((), 2.0 ** (half.exponent_bias - 1), half)
     return values
 
