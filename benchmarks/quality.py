@@ -12,7 +12,7 @@ import transformers
 
 from moe_ops import hf
 from moe_ops.cli.demo import MODEL
-from moe_ops.hf.quantizer import find_experts
+from moe_ops.hf.layout import find_experts
 
 FORMATS = ["int8", "fp8", "int4-g32", "int4", "nvfp4", "mxfp4"]
 

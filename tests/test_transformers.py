@@ -48,6 +48,11 @@ def experts_of(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
+def is_laid_out(model):
+    rows = [w.mT if e.is_transposed else w for e in experts_of(model) for w in (e.gate_up_proj, e.down_proj)]
+    return all(w.is_contiguous() and w.data_ptr() % 16 == 0 for w in rows)
+
+
 def operators(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
@@ -215,9 +220,66 @@ def test_unquantised_models_load_in_the_fast_layout(model_type, tmp_path):
     loaded = hf.from_pretrained(tmp_path)
     assert operators(lambda: logits(loaded)) == {"fused_experts"}
     assert relative_error(logits(loaded), logits(model)) < 1e-4
-    for experts in experts_of(loaded):
-        for w in (experts.gate_up_proj, experts.down_proj):
-            assert (w.mT if experts.is_transposed else w).is_contiguous() and w.data_ptr() % 16 == 0
+    assert is_laid_out(loaded)
+
+
+def load_plainly(folder, implementation="moe_ops", **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation=implementation, **options)
+
+
+def test_transposed_weights_are_laid_out_by_the_plain_loader_and_still_train_and_save(device, tmp_path):
+    tiny("gpt_oss", initializer_range=0.1).save_pretrained(tmp_path / "start")
+    ours, theirs = (load_plainly(tmp_path / "start", name).to(device) for name in ("moe_ops", "eager"))
+    assert is_laid_out(ours) and all(parameter.is_contiguous() for parameter in theirs.parameters())
+    for name, model in (("ours", ours), ("theirs", theirs)):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+        for _ in range(2):
+            model(IDS.to(device), labels=IDS.to(device)).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        model.save_pretrained(tmp_path / name)
+    start, got, wanted = (load_file(tmp_path / name / "model.safetensors") for name in ("start", "ours", "theirs"))
+    assert relative_error(start[f"{PREFIX}.down_proj"], wanted[f"{PREFIX}.down_proj"]) > 1e-3
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    ours.load_state_dict(start)
+    assert is_laid_out(ours.bfloat16())
+
+
+def test_lay_out_keeps_parameters_and_their_values():
+    model = tiny("gpt_oss").requires_grad_()
+    model.set_experts_implementation("moe_ops")
+    parameters, values = list(model.parameters()), copy.deepcopy(model.state_dict())
+    assert not is_laid_out(model)
+    with torch.inference_mode():
+        hf.lay_out(model)
+    assert is_laid_out(model) and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    torch.testing.assert_close(model.state_dict(), values, atol=0, rtol=0)
+    model(IDS, labels=IDS).loss.backward()
+    assert experts_of(model)[0].down_proj.grad.any()
+
+
+@pytest.mark.parametrize("load", [load_plainly, hf.from_pretrained])
+def test_fsdp_can_shard_transposed_weights(load, tmp_path):
+    from torch.distributed import device_mesh, fsdp
+
+    model = tiny("gpt_oss")
+    model.save_pretrained(tmp_path)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        sharded = fsdp.fully_shard(load(tmp_path), mesh=device_mesh.init_device_mesh("cpu", (1,)))
+        assert relative_error(logits(sharded), logits(model)) < 1e-4
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load", [load_plainly, hf.from_pretrained])
+def test_transposed_weights_reach_a_cuda_kernel(load, tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    experts = experts_of(load(tmp_path, dtype=torch.float16, device_map="cuda"))[0].requires_grad_(False)
+    x, ids = experts.down_proj.new_ones(1, 64), torch.tensor([[0, 1]], device="cuda")
+    choice = moe_ops.explain(x, experts.gate_up_proj.mT, experts.down_proj.mT, ids.float(), ids, "swigluoai")
+    assert choice.backend in ("streaming", "hopper"), choice
 
 
 @pytest.mark.parametrize(
@@ -327,7 +389,8 @@ def test_lora_on_the_attention_of_a_4_bit_model_trains(device):
         model.config.from_dict(Saved("awq").config | {"quantization_config": None})
     )
     state = {key: tensor for key, tensor in model.state_dict().items() if ".experts." not in key}
-    state |= {f"{PREFIX}.{name}": weight.dequantize() for name, weight in experts_of(model)[0].named_children()}
+    for name in (f"{PREFIX}.gate_up_proj", f"{PREFIX}.down_proj"):
+        state[name] = model.get_submodule(name).dequantize()
     dense.to(device, torch.float32).load_state_dict(state)
     dense.set_experts_implementation("eager")
 

@@ -17,8 +17,9 @@ from ..checkpoints import Checkpoint, Layer, expand, find_layers, find_quantized
 from ..checkpoints.files import HUB_OPTIONS, first
 from ..checkpoints.linear import Stored
 from .forward import NAME, projections
+from .layout import find_experts, lay_out, may_be_sharded
 from .llama4 import route_llama4
-from .quantizer import PackedConfig, find_experts
+from .quantizer import PackedConfig
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -51,23 +52,9 @@ def from_pretrained(source: str | os.PathLike[str], quantize: str | None = None,
         raise ValueError(f"{model_class.__name__} has no experts that take an experts_implementation")
     if is_packed:
         _load_experts(model, layers, quantize, kwargs.get("key_mapping"))
-    lay_out(model)
+    if not may_be_sharded():
+        lay_out(model)  # for Llama 4, whose experts became ours only after they were loaded
     return (model, report) if wants_report else model
-
-
-def lay_out(model: nn.Module) -> None:
-    """Move dense expert weights to the memory layout that the fast kernels take. Shapes and values stay the same.
-
-    That is, with inputs contiguous and a 16-byte boundary: gpt-oss holds its weights transposed, and a mapped file
-    aligns them to 8 bytes only.
-    """
-    for module in find_experts(model).values():
-        for weight in (getattr(module, name) for name in projections(module)):
-            if type(weight) is nn.Parameter and not weight.is_meta:
-                rows = weight.data.mT if module.is_transposed else weight.data
-                if not rows.is_contiguous() or rows.data_ptr() % 16:
-                    rows = rows.clone(memory_format=torch.contiguous_format)
-                    weight.data = rows.mT if module.is_transposed else rows
 
 
 class _Expanded:

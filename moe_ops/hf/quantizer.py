@@ -3,17 +3,12 @@
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .forward import NAME, projections
+from .layout import find_experts
 from .llama4 import route_llama4
-
-
-def find_experts(model: nn.Module) -> dict[str, Any]:
-    """The modules that call `experts_forward`, by name."""
-    return {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
 
 
 @register_quantization_config(NAME)
