@@ -40,7 +40,7 @@ def build(layers, format, device):
     return model.eval(), packed
 
 
-def prepare(case, batch, layers, device):
+def prepare(case, batch, layers, device, compiles):
     """A function that decodes one token of each sequence, and its logits' relative error against the loop's."""
     import torch
     import transformers
@@ -62,7 +62,7 @@ def prepare(case, batch, layers, device):
         ids.add_(logits.argmax(2) + 1).remainder_(config.vocab_size)  # random weights would repeat one token
         return logits
 
-    run = step if implementation == "eager" else torch.compile(step, fullgraph=True)
+    run = torch.compile(step, fullgraph=True) if compiles and implementation != "eager" else step
     error = ((run() - wanted).norm(dim=2) / wanted.norm(dim=2)).median().item()
     if implementation != "eager" and device == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -79,7 +79,7 @@ def prepare(case, batch, layers, device):
 
 def measure(case, batch, options, barrier, lock):
     try:
-        decode, error = prepare(case, batch, options.layers, options.device)
+        decode, error = prepare(case, batch, options.layers, options.device, options.compile)
     finally:
         barrier.wait()
     with lock:
@@ -100,15 +100,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2, help="each takes 1.2 GB, in each case's process")
     parser.add_argument("--steps", type=int, default=STEPS, choices=range(1, STEPS + 1), metavar=f"1..{STEPS}")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="capture the step as it is")
     options = parser.parse_args()
-    cases, context = (
-        list(itertools.product(options.implementations, options.batches)),
-        multiprocessing.get_context("spawn"),
-    )
+    cases = list(itertools.product(options.implementations, options.batches))
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         shared = options, manager.Barrier(len(cases)), manager.Lock()
         results = [pool.submit(measure, *case, *shared) for case in cases]
-    print(f"{options.layers} of {LAYERS} layers in bfloat16\n")
+    print(f"{options.layers} of {LAYERS} layers in bfloat16, {'compiled' if options.compile else 'not compiled'}\n")
     print("| Experts | Batch | Tokens a second | us a step | Logits' error |\n|---|--:|--:|--:|--:|")
     for (case, batch), result in zip(cases, results, strict=True):
         figures = f"failed: {str(result.exception())[:500]!r}" if result.exception() else result.result()
