@@ -1,0 +1,301 @@
+"""The calls that TGI and vLLM make, against the oracle. `marlin.safetensors` was packed by vLLM 0.35.0's utilities."""
+
+import enum
+import gc
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from reference import BF16, FP16, FP32, Backend, assert_same_bits, capture, make_case
+from safetensors.torch import load_file
+
+import moe_ops
+from moe_ops import compat
+from moe_ops.compat import cache, flags, vllm
+from moe_ops.quant.layout import unpack_codes
+
+AWQ_ORDER = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
+EMPTY = torch.empty(4, 0, dtype=torch.int32)
+
+
+def case_on(device, format="dense", dtype=BF16, **options):
+    case = make_case(Backend("auto", device), format, dtype, **{"hidden": 128, "intermediate": 128, **options})
+    return case.replace(may_decline=True)
+
+
+def pack(fields, bits, order=None, width=32):
+    """Each few fields along the last axis as a word, the first of them in its low bits."""
+    runs = fields.long().unflatten(-1, (-1, width // bits))[..., order or slice(None)]
+    words = (runs << torch.arange(0, width, bits, device=fields.device)).sum(-1)
+    return words.to(torch.int32 if width == 32 else torch.uint8)
+
+
+def unsigned(weight):
+    """An integer weight's bits, its codes [E, N, K], and its zero points [E, groups, N] if it has any."""
+    if weight.format.startswith("int4"):
+        return 4, unpack_codes(weight.values, weight.columns), weight.zp
+    return 8, weight.values.int() + 128, None if weight.zp is None else weight.zp.int() + 128
+
+
+def as_wna16(case):
+    arguments = {}
+    for name, weight in (("w1", case.w1), ("w2", case.w2)):
+        bits, codes, zeros = unsigned(weight)
+        arguments |= {name: pack(codes, bits, width=8), f"{name}_scale": weight.scale.mT.contiguous()}
+        arguments[f"{name}_zp"] = None if zeros is None else pack(zeros, bits, width=8).mT.contiguous()
+    flag = "use_int4_w4a16" if bits == 4 else "use_int8_w8a16"
+    return {**arguments, flag: True, "topk_weights": case.weights, "topk_ids": case.ids}
+
+
+def as_marlin(case):
+    """From AWQ's layout if there are zero points, and else from GPTQ's. What is absent is empty, as in TGI."""
+    arguments = {"topk_weights": case.weights, "topk_ids": case.ids}
+    for index, weight in ((1, case.w1), (2, case.w2)):
+        (bits, codes, zeros), (experts, rows, columns), groups = unsigned(weight), weight.shape, weight.scale.shape[1]
+        perm = g_idx = EMPTY
+        if weight.perm is not None:
+            perm = weight.perm[:, 0]
+            codes = codes.gather(2, perm.argsort()[:, None].expand_as(codes))
+            g_idx = (torch.arange(columns, device=codes.device) * groups // columns).int().expand(experts, -1)
+        if zeros is None:
+            words = compat.gptq_marlin_moe_repack(pack(codes, bits).mT, perm, columns, rows, bits)
+        else:
+            words = vllm.awq_marlin_moe_repack(pack(codes.mT, bits, AWQ_ORDER[bits]), columns, rows, bits)
+            zeros = vllm.moe_awq_to_marlin_zero_points(pack(zeros, bits, AWQ_ORDER[bits]), groups, rows, bits)
+        scale = vllm.marlin_moe_permute_scales(weight.scale, columns, rows, columns // groups)
+        arguments |= {f"w{index}": words, f"w{index}_scale": scale, f"w{index}_zeros": zeros}
+        arguments |= {f"g_idx{index}": g_idx, f"sort_indices{index}": perm}
+    return arguments
+
+
+def test_routers(device):
+    x, logits = torch.empty(6, 8, device=device), torch.randn(6, 16, generator=torch.manual_seed(0)).to(device)
+    best, ids = logits.softmax(1).topk(3)
+    torch.testing.assert_close(compat.fused_topk(x, logits, 3, False), (best, ids.int()))
+    weights, wide_ids, slots = vllm.fused_topk(x, logits, 3, True, indices_type=torch.int64)
+    torch.testing.assert_close((weights, wide_ids), (best / best.sum(1, keepdim=True), ids))
+    assert slots[:2].tolist() == [[0, 6, 12], [1, 7, 13]]
+
+    bias = logits[0] / 4
+    weights, ids = moe_ops.route(logits, 3, bias, "sigmoid", num_groups=4, top_groups=2)
+    assert_same_bits(compat.grouped_topk(x, logits, 3, True, 4, 2, "sigmoid", bias), (weights, ids))
+    options = {"routed_scaling_factor": 2.5, "e_score_correction_bias": bias, "is_padding": logits[:, 0] > 0}
+    got, is_real = vllm.grouped_topk(x, logits, 3, True, 4, 2, "sigmoid", **options), logits[:, :1] <= 0
+    torch.testing.assert_close(got, (2.5 * weights * is_real, ids.where(is_real, -1)))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("routing", ["plain", "grouped", "custom"])
+def test_fused_moe(device, routing, inplace):
+    case = case_on(device)
+    logits, x = case.x[:, :4].clone(), case.x.clone()
+    options, (weights, ids) = {
+        "plain": ({}, moe_ops.route(logits, 2)),
+        "grouped": (
+            {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1, "scoring_func": None},
+            moe_ops.route(logits, 2, num_groups=2),
+        ),
+        "custom": ({"custom_routing_function": lambda *_: (case.weights, case.ids)}, (case.weights, case.ids)),
+    }[routing]
+    out = compat.fused_moe(x, case.w1, case.w2, logits, 2, renormalize=True, inplace=inplace, **options)
+    case.replace(weights=weights, ids=ids).check(out)
+    assert (out is x) == inplace
+    assert_same_bits(x, out if inplace else case.x)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("fp8-tensor", {"use_fp8_w8a8": True}),
+        ("fp8-token", {"use_fp8_w8a8": True, "per_channel_quant": True}),
+        ("fp8-static", {"use_fp8_w8a8": True}),
+        ("fp8-b128x128-group", {"use_fp8_w8a8": True, "block_shape": [128, 128]}),
+        ("int8-token", {"use_int8_w8a8": True, "per_channel_quant": True}),
+        ("int8", {"use_int8_w8a16": True}),
+    ],
+)
+def test_flags_for_8_bit_weights(device, format, options):
+    case = case_on(device, format)
+    for index, weight in ((1, case.w1), (2, case.w2)):
+        scale = weight.scale if "block_shape" in options else weight.scale.mT
+        options = {**options, f"w{index}_scale": scale, f"a{index}_scale": weight.input_scale}
+    arguments = case.x, case.w1.values, case.w2.values, case.weights, case.ids
+    assert_same_bits(compat.fused_experts(*arguments, **options), case.check())
+
+
+def test_one_scale_for_an_expert_or_for_each_of_gate_and_up():
+    case = case_on("cpu", "fp8-tensor")
+    halves, whole = case.w1.scale[:, 0, :2].clone(), case.w2.scale[:, 0, 0].clone()
+    case.w1.scale[:, 0, :128], case.w1.scale[:, 0, 128:] = halves[:, :1], halves[:, 1:]
+    case.w2.scale[:] = whole[:, None, None]
+    arguments = case.x, case.w1.values, case.w2.values, case.weights, case.ids
+    for function in (compat.fused_experts, torch.compile(compat.fused_experts, fullgraph=True, backend="aot_eager")):
+        assert_same_bits(function(*arguments, use_fp8_w8a8=True, w1_scale=halves, w2_scale=whole), case.run())
+
+
+@pytest.mark.parametrize("format", ["int4-g32+zp", "int4-g64", "int4+zp", "int8-g32+zp", "int8-g128"])
+def test_the_wna16_layout(device, format):
+    case = case_on(device, format)
+    block_shape = [0, 128 // case.w1.scale.shape[1]]
+    case.check(compat.fused_experts(case.x, **as_wna16(case), block_shape=block_shape))
+
+
+def test_a_quant_config_and_the_other_options_of_vllm(device):
+    expert_map = torch.tensor([2, -1, 0, 1], device=device)
+    options = {"apply_router_weight_on_input": True, "expert_map": expert_map, "global_num_experts": 4}
+    case = case_on(device, "int4-g32+zp", bias=True, activation="swigluoai", **options)
+    arguments = as_wna16(case)
+    tensors = [arguments.pop(name) for name in ("w1", "w2", "topk_weights", "topk_ids")]
+    config = SimpleNamespace(**arguments, w1_bias=case.options["w1_bias"], w2_bias=case.options["w2_bias"])
+    config.use_fp8_w8a8 = config.use_int8_w8a8 = config.use_int8_w8a16 = config.per_act_token_quant = False
+    config.a1_scale = config.a2_scale = config.block_shape = None
+    activation = enum.Enum("MoEActivation", {"SWIGLUOAI": "swigluoai"}).SWIGLUOAI
+    case.check(vllm.fused_experts(case.x, *tensors, activation=activation, quant_config=config, **options))
+
+    case = case_on(device, activation="relu2")
+    case.check(vllm.fused_experts(*case.arguments, activation="relu2_no_mul"))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_repacking_gives_what_vllm_gives(bits):
+    stored = load_file(Path(__file__).with_name("marlin.safetensors"))
+    codes, zeros, scales = stored[f"codes{bits}"], stored[f"zeros{bits}"], stored["scales"]
+    for name, got in (
+        (f"codes{bits}", vllm.gptq_marlin_moe_repack(pack(codes.mT, bits).mT, 32, 128, bits)),
+        (f"codes{bits}", compat.awq_marlin_moe_repack(pack(codes, bits, AWQ_ORDER[bits]), EMPTY, 32, 128, bits)),
+        (f"zeros{bits}", vllm.moe_awq_to_marlin_zero_points(pack(zeros, bits, AWQ_ORDER[bits]), 2, 128, bits)),
+        ("scales", vllm.marlin_moe_permute_scales(scales, 32, 128, 16)),
+        ("row_scales", vllm.marlin_moe_permute_scales(scales[:, :1], 32, 128, -1)),
+        ("bias", vllm.marlin_permute_bias(scales[:, 0])),
+    ):
+        assert_same_bits(got, stored[f"marlin_{name}"])
+
+
+@pytest.mark.parametrize(
+    "format", ["int4-g32", "int4-g64+zp", "int4", "int4+zp", "int4-g32+perm", "int8-g32+zp", "int8", "int8-g64+perm"]
+)
+def test_fused_marlin_moe_of_tgi(device, format):
+    case = case_on(device, format, FP16, activation="relu2")  # a w1 with one order for all of its rows
+    w1 = case_on(device, format, FP16, activation="relu2", intermediate=256, seed=1)
+    case = case.replace(w1=w1.w1, real=(w1.real[0], case.real[1]), activation="silu")
+    bits = int(format[3])
+    case.check(compat.fused_marlin_moe(case.x, gating_output=None, num_bits=bits, is_k_full=True, **as_marlin(case)))
+
+
+def test_fused_marlin_moe_of_vllm(device):
+    case = case_on(device, "int4-g32+zp", bias=True, activation="gelu")
+    biases = {f"bias{index}": vllm.marlin_permute_bias(case.options[f"w{index}_bias"]) for index in (1, 2)}
+    uint4, output = 1125899906843648, torch.empty_like(case.x)  # vLLM's scalar_types.uint4.id
+    options = {"quant_type_id": uint4, "activation": "gelu", "output": output, "global_scale1": None}
+    assert case.check(vllm.fused_marlin_moe(case.x, **as_marlin(case), **biases, **options)) is output
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 23])
+@pytest.mark.parametrize("ignore", [False, True])
+@pytest.mark.parametrize("expert_map", [None, [-1, 1, -1, 0, 2]])
+def test_moe_align_block_size(device, tokens, expert_map, ignore):
+    ids = torch.randint(-1, 5, (tokens, 3), generator=torch.manual_seed(0))
+    local, picks, slots, blocks = expert_map or list(range(5)), ids.flatten().tolist(), [], []
+    for expert in sorted((id for id in range(5) if local[id] >= 0), key=local.__getitem__) if ignore else range(5):
+        own = [slot for slot, pick in enumerate(picks) if pick == expert]
+        slots += own + [len(picks)] * (-len(own) % 4)
+        blocks += [local[expert]] * -(-len(own) // 4)
+    mapping = expert_map and torch.tensor(expert_map, device=device)
+    got = compat.moe_align_block_size(ids.to(device), 4, 5, mapping, True, ignore)
+    spare = len(got[0]) - len(slots)
+    expected = [slots + [len(picks)] * spare, blocks + [-1] * (spare // 4), [len(slots)]]
+    assert [tensor.tolist() for tensor in got] == expected
+    assert {tensor.dtype for tensor in got} == {torch.int32}
+
+
+def test_a_weight_is_converted_once_follows_updates_and_is_freed(monkeypatch):
+    results = []
+
+    def convert(*arguments):
+        results.append(weakref.ref(weight := compat.from_wna16(*arguments)))
+        return weight
+
+    monkeypatch.setattr(flags, "from_wna16", convert)
+    case, other = case_on("cpu", "int4-g32+zp"), case_on("cpu", "int4-g32+zp", seed=1)
+    arguments = as_wna16(case)
+    with torch.inference_mode():
+        case.check(compat.fused_experts(case.x, **arguments))
+    case.check(compat.fused_experts(case.x.clone().requires_grad_(), **{**arguments, "w1": arguments["w1"].data}))
+    assert len(results) == 2
+
+    names = ["w1", "w1_scale", "w1_zp"]
+    torch._foreach_copy_([arguments[name] for name in names], [as_wna16(other)[name] for name in names])
+    case.replace(real=(other.real[0], case.real[1])).check(compat.fused_experts(case.x, **arguments))
+    assert len(results) == 3
+    torch._foreach_copy_([arguments[name].data for name in names], [as_wna16(case)[name] for name in names])
+    compat.refresh()
+    case.check(compat.fused_experts(case.x, **arguments))
+
+    del arguments
+    gc.collect()
+    assert not any(result() for result in results)
+    assert not any(key[0] is convert for key in cache._entries)
+
+
+def test_compiling():
+    case = case_on("cpu", "int4-g32+zp")
+    arguments = as_wna16(case)
+    case.check(torch.compile(compat.fused_experts, backend="aot_eager")(case.x, **arguments))
+
+    torch.compiler.reset()
+    w1, w2 = (compat.from_wna16(*(arguments[name + end] for end in ("", "_scale", "_zp"))) for name in ("w1", "w2"))
+    compiled, x = torch.compile(compat.fused_moe, fullgraph=True, backend="aot_eager"), case.x.clone()
+    compiled(x, w1, w2, case.x[:, :4], 2, True, inplace=True)
+    assert_same_bits(x, compat.fused_moe(case.x, w1, w2, case.x[:, :4], 2, True))
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_converted_weights():
+    case, other = case_on("cuda", "int4-g32+zp"), case_on("cuda", "int4-g32+zp", seed=1)
+    arguments = as_wna16(case)
+    graph, out = capture(lambda: compat.fused_experts(case.x, **arguments))
+    for name in ("w2", "w2_scale", "w2_zp"):
+        arguments[name].copy_(as_wna16(other)[name])
+    compat.fused_experts(case.x, **arguments)
+    graph.replay()
+    case.replace(real=(case.real[0], other.real[1])).check(out)
+
+
+def test_what_cannot_be_honoured_is_named():
+    dense, int4 = case_on("cpu", dtype=FP32), case_on("cpu", "int4-g32")
+    scale, logits = torch.ones(4), dense.x[:, :4]
+    for options, complaint in (
+        ({"override_config": {"BLOCK_SIZE_M": 16}}, "override_config cannot be honoured"),
+        ({"use_mxfp4_w4a4": True}, "use_mxfp4_w4a4 cannot be honoured"),
+        ({"w1_scale": scale}, "w1_scale cannot be honoured without"),
+        ({"use_fp8_w8a8": True}, "use_fp8_w8a8 needs w1_scale"),
+        ({"use_fp8_w8a8": True, "use_int8_w8a16": True}, "cannot be set together"),
+        ({"use_fp8_w8a8": True, "w1_scale": torch.ones(4, 2, 3)}, "needs a block_shape"),
+        ({"use_fp8_w8a8": True, "w1_scale": scale, "w1_zp": scale}, "w1_zp cannot be honoured"),
+        ({"activation": "relu2"}, "activation must be one of"),  # which is gated in vLLM
+        ({"quant_config": SimpleNamespace(gemm1_alpha=1.0)}, "gemm1_alpha cannot be honoured"),
+        ({"quant_config": SimpleNamespace(), "w1_scale": scale}, "beside quant_config"),
+        ({"use_grouped_topk": True}, "needs num_expert_group"),
+        ({"expert_map": torch.arange(8)}, "must score 8 experts"),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            compat.fused_moe(dense.x, dense.w1, dense.w2, logits, 2, True, **options)
+    with pytest.raises(ValueError, match=r"make it \[0, 32\]"):
+        compat.fused_experts(int4.x, **as_wna16(int4), block_shape=[0, 64])
+    with pytest.raises(ValueError, match="return_scatter_idx cannot be honoured"):
+        compat.moe_align_block_size(dense.ids, 4, 4, return_scatter_idx=True)
+
+    marlin = {**as_marlin(int4), "bias1": None, "bias2": None, "quant_type_id": vllm.scalar_type_id(4, False)}
+    order = torch.arange(128).expand(4, -1)
+    for options, complaint in (
+        ({"quant_type_id": 7}, "quant_type_id must be"),
+        ({"quant_type_id": vllm.scalar_type_id(4, True)}, "w1_zeros must be given"),
+        ({"moe_sum": sum}, "moe_sum cannot be honoured"),
+        ({"g_idx2": order // 32}, "must be given together"),
+        ({"g_idx2": order // 40, "sort_indices2": order}, "A shard of an act-order layer"),
+        ({"w2_scale": marlin["w1_scale"]}, "w2_scale must have shape"),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            vllm.fused_marlin_moe(int4.x, **{**marlin, **options})
