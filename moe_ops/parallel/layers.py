@@ -52,8 +52,7 @@ class ExpertParallel(nn.Module):
         held = _held_ids(local_experts)
         if placement is None:
             placement = _gather_placement(held or local_experts.num_experts, group)
-        is_module = isinstance(local_experts, nn.Module)
-        tensors = [*local_experts.parameters(), *local_experts.buffers()] if is_module else []
+        tensors = [*self.parameters(), *self.buffers()]
         self.placement = Placement(placement, group, tensors[0].device if tensors else None)
         own = self.placement.experts[self.placement.rank]
         if len(own) != local_experts.num_experts or held not in (None, own):
