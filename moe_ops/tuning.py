@@ -94,10 +94,10 @@ def read(name: str) -> Settings:
         raise ValueError(f"{path} is not a tuning file of moe_ops")
     if content["moe_ops_tuning"] != VERSION:
         raise ValueError(
-            f"{path} is a tuning file of version {content['moe_ops_tuning']}; this moe_ops reads {VERSION}"
+            f"{path} is a tuning file of version {content['moe_ops_tuning']!r}; this moe_ops reads {VERSION}"
         )
     if content.get("device") != name:
-        raise ValueError(f"{path} was tuned on {content.get('device')}, not on {name}")
+        raise ValueError(f"{path} was tuned on {content.get('device')!r}, not on {name!r}")
     backends, tiles = content.get("backends"), content.get("tiles")
     if not (isinstance(backends, dict) and isinstance(tiles, dict) and all(b in BACKENDS for b in backends.values())):
         raise ValueError(f"{path} is damaged: it must map keys to tiles, and to {' or '.join(BACKENDS)}")

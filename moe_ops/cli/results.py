@@ -70,5 +70,5 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     panels[0].set_ylim(bottom=0)
     figure.supxlabel(f"Tokens ({rows[0]['gpu']})", fontsize=10)
     figure.supylabel("Speed over the best other", fontsize=10)
-    figure.legend([lines[name] for name in names], names, loc="outside upper center", ncols=8, frameon=False)
+    figure.legend([lines[name] for name in names], names, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=120)
