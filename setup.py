@@ -56,7 +56,7 @@ def cmake(*arguments: str) -> None:
     done = subprocess.run(["cmake", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, flush=True)
     if done.returncode:
-        first_error = re.search(r"^.*(\berror|fatal) ?[:#].*|^CMake Error[\s\S]*", done.stdout, re.MULTILINE)
+        first_error = re.search(r"^.*(\berror|fatal) *[:#].*|^CMake Error[\s\S]*", done.stdout, re.MULTILINE)
         cause = first_error[0][:400] if first_error else done.stdout[-400:]
         raise RuntimeError(f"its build failed: {' '.join(cause.split())}")
 
