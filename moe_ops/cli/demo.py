@@ -34,7 +34,9 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
 
     print(f"{model} in {str(dtype).removeprefix('torch.')} on {device_name(ours.device)}\n\n> {prompt}\n", flush=True)
     warm_up(ours, max_tokens=length)
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = transformers.TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     count = ours.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer).shape[1] - length
     _report(f"\nmoe_ops{f', {quantize} experts' if quantize else ''}", ours, inputs, count)
     del ours
