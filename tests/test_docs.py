@@ -1,14 +1,19 @@
 """The manual's code runs, its commands parse and its links lead somewhere.
 
-A page's Python blocks run in order, in one namespace. One that follows `<!-- not run: why -->` is only parsed.
+A page's Python blocks run in order, in one namespace that starts with a small layer's tensors. One that follows
+`<!-- not run: why -->` is held only to the names and signatures of what it calls in moe_ops.
 """
 
+import ast
+import inspect
+import pkgutil
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 import torch
+from reference import Backend, make_case
 
 from moe_ops import cli
 from moe_ops.contract import ops
@@ -22,17 +27,27 @@ def page(request):
     return request.param
 
 
+def check_calls(tree):
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if name := re.fullmatch(r"(?:moe_ops\.|(?=compat\.|parallel\.))([\w.]+)", ast.unparse(call.func)):
+            function = pkgutil.resolve_name(f"moe_ops.{name[1]}")
+            inspect.signature(function).bind(*call.args, **{word.arg: word for word in call.keywords if word.arg})
+
+
 def test_python_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "manual"}
+    case = make_case(Backend("auto", "cuda" if torch.cuda.is_available() else "cpu"), experts=8, hidden=128)
+    namespace = {"torch": torch, "logits": case.x[:, :8], **vars(case)}
+    text = page.read_text(encoding="utf-8")
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.enable_grad():  # which a page may turn off
         for block in BLOCK.finditer(text):
             if block[2] == "python":
-                code = compile("\n" * text.count("\n", 0, block.start(3)) + block[3], page, "exec")
+                tree = ast.parse("\n" * text.count("\n", 0, block.start(3)) + block[3], page)
+                check_calls(tree)
                 if not block[1]:
-                    exec(code, namespace)
+                    exec(compile(tree, page, "exec"), namespace)
 
 
 def test_commands_and_links(page):
