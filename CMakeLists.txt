@@ -28,13 +28,13 @@ pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${portable})
 
 if("90a" IN_LIST MOE_ARCHITECTURES)
   set(hopper csrc/hopper/project.cu csrc/hopper/quantize.cu)
-  set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+  set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills")
   set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_DEFINITIONS MOE_HOPPER)
   target_sources(_C PRIVATE ${hopper})
 endif()
 
 target_include_directories(_C PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills;-Xfatbin=-compress-all>")
+target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 target_link_options(_C PRIVATE -s -Wl,--exclude-libs,ALL)  # the static runtime stays apart from torch's
 set_target_properties(_C PROPERTIES
   CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${CMAKE_CURRENT_SOURCE_DIR}/csrc/strict_nvcc.py")

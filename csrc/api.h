@@ -23,12 +23,14 @@ struct Floats {
   DType dtype;
 };
 
+constexpr int kBlockRows = 128;  // of block FP8
+
 struct Weights {
   Kind kind;
   int experts, rows, columns;
-  int64_t expert_bytes, row_bytes;
+  int64_t expert_bytes;
+  uint32_t row_bytes;
   int groups, group_shift;  // input k is in group k >> group_shift
-  int block_rows;           // of block FP8
   DType scale_dtype;        // of the integer formats' group scales
   const char* values;
   const char* group_scales;  // [experts, groups, rows]; in block FP8 [experts, row blocks, groups]

@@ -10,14 +10,14 @@ namespace moe {
 constexpr int kThreads = 128 + 32 * kMultiplyingWarps;
 
 template <class Product, int kWidth = 16>
-__device__ inline void multiply_narrowest(float (&sums)[2][64], Ring& ring, int group, int count) {
+__device__ __forceinline__ void multiply_narrowest(float (&sums)[2][64], Ring& ring, int group, int count) {
   if constexpr (kWidth < Product::kWidest)
     if (count > kWidth) return multiply_narrowest<Product, kWidth + 16>(sums, ring, group, count);
   Product::template multiply<kWidth>(sums, ring, group);
 }
 
 template <class Product, bool kIsUpright>
-__device__ inline void compute(const Job& job, Tile tile, Turn turn, Ring& ring, int group) {
+__device__ __forceinline__ void compute(const Job& job, Tile tile, Turn turn, Ring& ring, int group) {
   float sums[2][64];
   if constexpr (kIsUpright) Product::template multiply<kUpright>(sums, ring, group);
   else multiply_narrowest<Product>(sums, ring, group, tile.count);
@@ -45,14 +45,14 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
 
   const int warp = __shfl_sync(kAllLanes, i / 32, 0);
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
     if (warp == 0) deal_tiles<Product>(job);
     else if (warp == 1) load_weights<Product>(job);
     else gather_tokens<Product>(job);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Product::kRegisters));
     Ring ring{job};
-    for_each_tile([&](Tile tile, Turn turn) {
+    for_each_tile([&](Tile tile, Turn turn) __attribute__((always_inline)) {
       if constexpr (Product::kWidest < kMaxTokens)
         if (tile.count > Product::kWidest) return compute<Product, true>(job, tile, turn, ring, warp / 4 - 1);
       compute<Product, false>(job, tile, turn, ring, warp / 4 - 1);

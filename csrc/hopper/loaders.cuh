@@ -129,9 +129,9 @@ __device__ inline void gather_tokens(const Job& job) {
     if constexpr (Product::kScalesEachStep)
       for (int i = 0; i < 2; ++i) scale_sources[i] = source_of(job, tile, thread + i * kGatherThreads) * scales.row_stride;
     if (Product::kHasBlocks && w.group_scales) {
-      const int block = min(row_of(job.p, tile.strip, thread % 8 * 8, row % 2), w.rows - 1) / w.block_rows;
+      const int block = min(row_of(job.p, tile.strip, thread % 8 * 8, row % 2), w.rows - 1) / kBlockRows;
       block_scales = reinterpret_cast<const float*>(w.group_scales) +
-                     (size_t(tile.expert) * ceil_div(w.rows, w.block_rows) + block) * w.groups;
+                     (size_t(tile.expert) * ceil_div(w.rows, kBlockRows) + block) * w.groups;
     }
 
     for (int step = 0; step < job.steps; ++step, ring.advance()) {

@@ -91,7 +91,7 @@ struct Turn {
 
 // Calls `work` for each tile that the dealer lists. The shuffle tells the compiler that a warp takes one path.
 template <class Work>
-__device__ inline void for_each_tile(Work work) {
+__device__ __forceinline__ void for_each_tile(Work work) {
   for (Turn turn;; ++turn.count) {
     turn.entry().listed.wait(turn.parity());
     Tile tile = turn.entry().tile;

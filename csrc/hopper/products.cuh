@@ -19,6 +19,7 @@ struct ProductBase {
   static constexpr int kRowBytes = kBytesOfRow, kPanels = kPanelsOfStep;
   static constexpr int kStepInputs = kPanels * kPanelBytes / sizeof(Input);
   static constexpr int kWidest = kMaxTokens, kGrain = 16;
+  static constexpr int kRegisters = 224;  // of a multiplying thread; the loaders get the rest
   static constexpr int kScaleBytes = 0;  // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
   static constexpr float kSumScale = 1.f;
@@ -37,11 +38,11 @@ struct ProductBase {
 // Weights and tokens of one type, with no scale that changes along a row. Upright, shared memory is read a sixth less.
 template <class T, class Input>
 struct Plain : ProductBase<T, Input, 128, 1> {
-  static constexpr int kWidest = 112;
+  static constexpr int kWidest = 112, kRegisters = 216;
   static constexpr bool kScalesTokensLast = sizeof(Input) == 1;
 
   template <int kWidth>
-  __device__ static void multiply(float (&result)[2][64], Ring& ring, int group) {
+  __device__ __forceinline__ static void multiply(float (&result)[2][64], Ring& ring, int group) {
     constexpr bool kOverlapsSteps = kWidth > 64;  // narrow tiles wait for memory, so they free a stage at once
     constexpr int kSums = kWidth == kUpright ? 64 : kWidth / 2;
     std::conditional_t<std::is_same_v<Input, int8_t>, int, float> sums[2][64] = {};
@@ -67,6 +68,7 @@ struct Plain : ProductBase<T, Input, 128, 1> {
     pin<kSums>(sums[0]), pin<kSums>(sums[1]);
 #pragma unroll
     for (int i = 0; i < 128; ++i) result[i / 64][i % 64] = i % 64 < kSums ? sums[i / 64][i % 64] : 0;
+    pin<kSums>(result[0]), pin<kSums>(result[1]);
   }
 };
 
@@ -86,7 +88,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
   }
 
   template <int kWidth>
-  __device__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
     const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4;
     float parts[2][64] = {};
 #pragma unroll
@@ -152,7 +154,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
   }
 
   template <int kWidth>
-  __device__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
     const Job& job = ring.job;
     const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4, quad = 8 * warp + lane / 4;
     const int box = job.groups_per_step * kTileRows / 2;

@@ -10,45 +10,50 @@
 namespace moe {
 namespace {
 
-constexpr int kMaxWarps = MOE_STEPS > 4 ? 16 : 32;
+constexpr int kMaxWarps = MOE_WARPS;
 
 template <class Format>
-__global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Slots s, int span) {
+struct Own {  // a warp's shared memory
+  uint4 inputs[Strip<Format>::kBatchVectors];
+  StripFactors factors;
+};
+
+template <class Format>
+__global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Slots s, int span, int ahead) {
   using T = typename Format::T;
   using Rows = Strip<Format>;
   if constexpr (is_compiled<T>()) {
     extern __shared__ uint4 staged[];
     __shared__ float partial[kMaxWarps][kStripRows];
-    const int lane = threadIdx.x, warp = threadIdx.z * blockDim.y + threadIdx.y, strip = blockIdx.y;
-    const int slot = blockIdx.x * blockDim.z + threadIdx.z;
-    const int own_row = lane / 4 * 2 + lane % 2;  // every column holds the same token, so each lane has both its rows
-    int k = threadIdx.y * span;
-    const int end = min(k + span, p.w.columns);
-    const T* input = reinterpret_cast<const T*>(p.input) + size_t(is_first(p) ? slot / s.top_k : slot) * p.w.columns;
-    uint4* own_inputs = staged + warp * Rows::kBatchVectors;
+    const unsigned lane = lane_id(), warp = threadIdx.z * blockDim.y + threadIdx.y, strip = blockIdx.z;
+    const unsigned token = blockIdx.y, slot = token * s.top_k + blockIdx.x + threadIdx.z;
+    const unsigned own_row = lane / 4 * 2 + lane % 2;  // every column holds the same token, so each lane has both its rows
+    unsigned k = threadIdx.y * span;
+    const unsigned end = min(k + span, p.w.columns);
+    const T* input = settled(reinterpret_cast<const T*>(p.input) + size_t(is_first(p) ? token : slot) * unsigned(p.w.columns));
+    Own<Format>& own = reinterpret_cast<Own<Format>*>(staged)[warp];
 
     if (is_first(p)) wait_for_previous_kernel();
     let_next_kernel_start();
     const int expert = expert_of(s, id_of(s, slot));
+    const uint32_t weight = p.weighted ? read_bits(s.weights, slot) : 0;
     float result = 0.f;
     if (expert >= 0) {
-      Rows rows(p.w, expert, row_of(p, strip, lane / 4 * 2));
-      rows.load(p.w, k, end);
-      if (is_first(p)) Rows::stage(own_inputs, input, k, end);
+      Rows rows(p, expert, strip, own.factors);
       const RowTerms<Format> terms(p.w, expert, row_of(p, strip, own_row), threadIdx.y == 0);
-      const float router_weight = p.weighted ? read(s.weights, slot) : 1.f;
-      if (!is_first(p)) wait_for_previous_kernel(), Rows::stage(own_inputs, input, k, end);
       float sums[1][4] = {};
-      while (true) {
+#pragma unroll 1
+      do {
+        rows.load(p.w, k, end);
+        if (ahead) rows.prefetch(p.w, k + Rows::kBatchInputs, end);
+        wait_for_previous_kernel();
+        Rows::stage(own.inputs, input, k, end);
         wait_for_copies();
         __syncwarp();
-        rows.multiply(p.w, end - k, own_inputs, 0, sums);
-        if ((k += Rows::kBatchInputs) >= end) break;
-        rows.load(p.w, k, end);
+        rows.multiply(p.w, end - k, own.inputs, 0, sums);
         __syncwarp();
-        Rows::stage(own_inputs, input, k, end);
-      }
-      result = terms.apply(p, lane % 2 ? sums[0][2] : sums[0][0], router_weight);
+      } while ((k += Rows::kBatchInputs) < end);
+      result = terms.apply(p, lane % 2 ? sums[0][2] : sums[0][0], p.weighted ? widen(weight, s.weights.dtype) : 1.f);
     } else {
       wait_for_previous_kernel();  // `out` may be the first projection's input
     }
@@ -58,23 +63,27 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Sl
     const int outputs = kStripRows >> is_gated(p), warps = blockDim.y * blockDim.z;
     if (warp > 0) return;
     float total = 0.f;  // two lanes share a row
+#pragma unroll 4
     for (int i = lane / kStripRows; i < warps; i += 2) total += partial[i][lane % kStripRows];
     total += __shfl_xor_sync(kAllLanes, total, kStripRows);
-    const float value = finish(p, lane % outputs, [&](int row) { return __shfl_sync(kAllLanes, total, row); });
-    if (lane < outputs) reinterpret_cast<T*>(p.output)[size_t(blockIdx.x) * output_width(p) + strip * outputs + lane] = value;
+    const float value = finish(p, lane & (outputs - 1), [&](int row) { return __shfl_sync(kAllLanes, total, row); });
+    if (lane < outputs) reinterpret_cast<T*>(p.output)[size_t(is_first(p) ? slot : token) * output_width(p) + strip * outputs + lane] = value;
   }
 }
 
 }  // namespace
 
 void stream_direct(Projection p, Slots slots, int splits, Queue queue) {
+  const int ahead = splits >> 8;
+  splits &= 255;
   with_format(p, [&](auto format) {
     using Rows = Strip<decltype(format)>;
     const int span = Rows::span(p.w.columns, splits), together = is_first(p) ? 1 : slots.top_k;
-    const dim3 grid(slots.tokens * slots.top_k / together, p.w.rows / kStripRows);
+    const dim3 grid(slots.top_k / together, slots.tokens, p.w.rows / kStripRows);
     const dim3 block(32, ceil_div(p.w.columns, span), together);
-    const int shared_bytes = block.y * block.z * Rows::kBatchVectors * sizeof(uint4);
-    launch(direct_kernel<decltype(format)>, grid, block, shared_bytes, queue, p, slots, span);
+    const int shared_bytes = block.y * block.z * sizeof(Own<decltype(format)>);
+    if (shared_bytes > 46 << 10) check(cudaFuncSetAttribute(direct_kernel<decltype(format)>, cudaFuncAttributeMaxDynamicSharedMemorySize, 62 << 10));
+    launch(direct_kernel<decltype(format)>, grid, block, shared_bytes, queue, p, slots, span, ahead);
   });
 }
 

@@ -33,7 +33,7 @@ def _format_problem(weight: Weight) -> str | None:
         return "has its inputs reordered"
     if weight.bias is not None and weight.bias.dtype == torch.float64:
         return "has a float64 bias"
-    if format.block_rows and (format.group_size != 128 or format.block_rows % 128):
+    if format.block_rows and (format.block_rows, format.group_size) != (128, 128):
         return f"has blocks of {format.block_rows}x{format.group_size}, not 128x128"
     if format.kind in ("int4", "int8") and format.group_size:
         if format.group_size < 32 or format.group_size.bit_count() != 1:
@@ -50,6 +50,8 @@ def _layout_problem(weight: Weight) -> str | None:
     pitches = [stride * values.element_size() for stride in values.stride()[:2]]
     if any(number % 16 or number == 0 for number in (values.data_ptr(), *pitches)):
         return "has rows that do not start at distinct multiples of 16 bytes"
+    if pitches[1] >= 2**31:
+        return "has rows that lie 2 GiB apart"
     for name in ("scale", "zp", "global_scale", "bias"):
         tensor = getattr(weight, name)
         is_read_in_vectors = name in ("scale", "zp") and not weight.format.block_rows

@@ -55,7 +55,6 @@ class Projection:
             *(stride * values.element_size() for stride in values.stride()[:2]),
             -(-self.columns // (format.group_size or self.columns)),
             format.group_size.bit_length() - 1 if self.has_groups else _NO_GROUPS,
-            format.block_rows or 1,
             0 if weight.scale is None else DTYPES.get(weight.scale.dtype, 0),
         )
         self.bias_dtype = 0 if weight.bias is None else DTYPES[weight.bias.dtype]

@@ -13,7 +13,7 @@ declines = limits.declines
 _STRIP_ROWS = 16
 _BATCH_BITS = 2048  # of a row, which a warp loads at once
 _DIRECT_WARPS, _GROUPED_WARPS = 32, 8  # the most in a block
-_SHARED_BYTES = 48 << 10
+_SHARED_BYTES = 42 << 10
 
 
 class Block(NamedTuple):
