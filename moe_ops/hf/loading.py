@@ -1,5 +1,6 @@
 """`from_pretrained`: we read the experts and expand other quantised linears, and transformers loads the rest."""
 
+import json
 import math
 import os
 import statistics
@@ -42,7 +43,12 @@ def from_pretrained(source: str | os.PathLike[str], quantize: str | None = None,
         for layer in layers:
             layer.check_names()
     state = _state_dict(checkpoint, {key for layer in layers if is_packed for key in layer.keys})
-    model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **kwargs)
+    try:
+        model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **kwargs)
+    except KeyError as error:  # it looks up names, such as the activation's, without checking them
+        if f": {json.dumps(str(error.args[0]))}" not in json.dumps(checkpoint.config):
+            raise
+        raise ValueError(f"config.json gives the name {error}, which transformers does not have") from error
     del state
     if report["missing_keys"]:
         raise ValueError(f"{source} has no tensor {', '.join(sorted(report['missing_keys'])[:5])}")
