@@ -107,25 +107,22 @@ def _sum_outer_products(
 
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
     total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+    # Slots are read a step ahead. Read in the step that uses them, they would take half of the pipeline's stages.
+    steps = tl.arange(0, TILE.block_k)
+    order = right_order if left_order is None else left_order
+    slots = steps if order is None else tl.load(order + start + steps, start + steps < end, 0)
     for first in range(start, end, TILE.block_k):
-        places = first + tl.arange(0, TILE.block_k)
-        lefts = _load_rows(left, left_order, places, places < end, rows, HEIGHT, TOP_K)
-        rights = _load_rows(right, right_order, places, places < end, columns, WIDTH, TOP_K)
+        places = first + steps
+        lefts = _load_rows(left, places if left_order is None else slots // TOP_K, places < end, rows, HEIGHT)
+        rights = _load_rows(right, places if right_order is None else slots // TOP_K, places < end, columns, WIDTH)
+        if order is not None:
+            slots = tl.load(order + places + TILE.block_k, places + TILE.block_k < end, 0)
         total = tl.dot(lefts.T, rights, total, input_precision="ieee")
     starts = (expert.to(tl.int64) * HEIGHT + rows) * WIDTH
     tl.store(out + starts[:, None] + columns[None, :], total, (rows < HEIGHT)[:, None] & (columns < WIDTH)[None, :])
 
 
 @triton.jit
-def _load_rows(
-    x: tl.tensor,
-    order: tl.tensor,
-    places: tl.tensor,
-    has_place: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-) -> tl.tensor:
-    sources = places if order is None else tl.load(order + places, has_place, 0) // TOP_K
-    mask = has_place[:, None] & (columns < WIDTH)[None, :]
-    return tl.load(x + sources.to(tl.int64)[:, None] * WIDTH + columns[None, :], mask, 0.0)
+def _load_rows(x: tl.tensor, rows: tl.tensor, has_row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    mask = has_row[:, None] & (columns < WIDTH)[None, :]
+    return tl.load(x + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], mask, 0.0)

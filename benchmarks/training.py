@@ -1,0 +1,97 @@
+"""Time forward plus backward in bf16 beside `torch._grouped_mm` under Inductor, and weigh what each saves in between.
+
+    python -m benchmarks.training --layers qwen3-30b --tokens 4096 16384
+
+Both sides give the gradients of the hidden states, both weights and the router weights, and must agree before they are
+timed. Calls are launched from Python, as in a training loop. Each cell has a process: they compile side by side, and
+then take turns on the GPU.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+import moe_ops
+from moe_ops.cli import positive, timing
+from moe_ops.cli.bench import torch_grouped_mm
+from moe_ops.cli.workload import Workload, parse_layer
+
+from .run import LAYERS
+
+
+def step(forward: Callable[..., Tensor], parameters: list[Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> tuple:
+    """The gradients, with the hidden states standing in for the gradient of the result."""
+    inputs = [x.detach().requires_grad_(), weights.detach().requires_grad_()]
+    return torch.autograd.grad(forward(*inputs, ids), [*inputs, *parameters], x)
+
+
+def saved_bytes(forward: Callable[..., Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> int:
+    """What a forward pass leaves allocated, other than its result."""
+    before = torch.cuda.memory_allocated()
+    out = forward(x.detach().requires_grad_(), weights.detach().requires_grad_(), ids)
+    return torch.cuda.memory_allocated() - before - out.nbytes
+
+
+@cache
+def build(layer: str, backend: str) -> tuple[Workload, list[Tensor], list[Callable[..., Tensor]]]:
+    """The layer, its parameters, and the forward passes of moe_ops and of PyTorch."""
+    workload = Workload(parse_layer(layer), "bf16", "cuda")
+    w1, w2 = (w.requires_grad_() for w in workload.copies[0])
+
+    def ours(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        return moe_ops.fused_experts(x, w1, w2, weights, ids, workload.layer.activation, backend=backend)
+
+    return workload, [w1, w2], [ours, torch_grouped_mm(workload.layer, w1, w2)]
+
+
+def prepare(layer: str, tokens: int, backend: str) -> None:
+    workload, parameters, forwards = build(layer, backend)
+    results = []
+    for forward in forwards:
+        gradients = step(forward, parameters, *workload.batch(tokens))
+        results.append([gradient[:: max(1, len(gradient) // 3)].float() for gradient in gradients])
+        del gradients
+        torch.cuda.empty_cache()  # all cells share the GPU's memory
+    for name, got, expected in zip(("hidden_states", "topk_weights", "w1", "w2"), *results, strict=True):
+        if not (got - expected).norm() < 0.02 * expected.norm():
+            raise ValueError(f"{layer} at {tokens} tokens: the two gradients of {name} disagree")
+
+
+def measure(layer: str, tokens: int, backend: str) -> str:
+    workload, parameters, forwards = build(layer, backend)
+    batches, steps = workload.batches(tokens), [partial(step, forward, parameters) for forward in forwards]
+    turns = [[timing.time_us([run], batches, in_graph=False, repeats=1) / 1e3 for run in steps] for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))  # in turns, since the clock falls as the GPU warms
+    kept, theirs_kept = (saved_bytes(forward, *batches[0]) / 2**20 for forward in forwards)
+    torch.cuda.empty_cache()
+    return f"{layer:18}{tokens:7}{ours:12.2f}{theirs:12.2f}{theirs / ours:9.2f}x{kept:13.0f}{theirs_kept:13.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="LAYER", help="as moe-ops bench takes them")
+    parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
+    parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    cells = [(layer, tokens, options.backend) for layer in options.layers for tokens in options.tokens]
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in cells]
+        for future in [process.submit(prepare, *cell) for process, cell in zip(processes, cells, strict=True)]:
+            future.result()
+        print(f"{torch.cuda.get_device_name()}, back end {options.backend}")
+        print(f"{'layer':18} tokens  moe_ops ms  PyTorch ms  speed-up  moe_ops MiB  PyTorch MiB")
+        for process, cell in zip(processes, cells, strict=True):
+            print(process.submit(measure, *cell).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
