@@ -198,6 +198,7 @@ def test_moves_and_copies(make, device):
     assert moved.to("meta").values.is_meta
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected")
 def test_traces_in_one_graph(make):
     w1, w2 = make(128, 64), make(64, 64)
     x, routing = weights(3, 64)[0], moe_ops.route(weights(3, 2)[0], 2)

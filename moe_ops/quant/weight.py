@@ -37,6 +37,7 @@ class QuantizedWeight(nn.Module):
     ) -> None:
         super().__init__()
         self.format, self.columns = format, columns
+        self._parsed_format = parse_format(format)  # here, since Dynamo warns when it traces a cached function
         for name, tensor in zip(TENSORS, (values, scale, zp, global_scale, perm, input_scale), strict=True):
             self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
         check_weight("w", self.record(), ("experts", "rows", columns), torch.float32)
@@ -64,7 +65,7 @@ class QuantizedWeight(nn.Module):
         return sum(tensor.nbytes for tensor in self.buffers())
 
     def record(self) -> Weight:
-        return Weight(self.values, parse_format(self.format), None, *(getattr(self, name) for name in TENSORS[1:]))
+        return Weight(self.values, self._parsed_format, None, *(getattr(self, name) for name in TENSORS[1:]))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         record = self.record()
