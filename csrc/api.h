@@ -65,6 +65,14 @@ struct Slots {
   Floats weights;
 };
 
+// Rows that come grouped by expert, in place of slots.
+struct Batches {
+  int experts, capacity, columns;
+  bool wide_counts;  // int64
+  const void* counts;
+  char* cleared;  // the result, if its rows past the counts are to be zeros
+};
+
 // An expert's places. A tile is up to `capacity` of them, and the run is listed once for each of its tiles.
 struct alignas(16) Run {
   int expert, first_tile, first_place, count;
@@ -100,6 +108,7 @@ struct HopperPlan {
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
 void sort(Slots slots, Sorted sorted, Queue queue);
+void list_batches(Batches batches, Sorted sorted, Queue queue);
 void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
 

@@ -56,11 +56,12 @@ auto from_values(void (*launcher)(Parameters...)) {
 PYBIND11_MODULE(_C, module) {
   module.def("compiled_architecture", &moe::compiled_architecture);
   module.def("sort", from_values(moe::sort));
-  module.def("quantize", from_values(moe::quantize));
+  module.def("list_batches", from_values(moe::list_batches));
   module.def("combine", from_values(moe::combine));
   module.def("stream_direct", from_values(moe::stream_direct));
   module.def("stream_grouped", from_values(moe::stream_grouped));
 #ifdef MOE_HOPPER
+  module.def("quantize", from_values(moe::quantize));
   module.def("hopper_project", from_values(moe::hopper_project));
 #endif
 }

@@ -1,10 +1,11 @@
 """The one import of `torch_library`, so that a kernel-hub build can move that package by rewriting one line."""
 
 from torch_library import (
+    ACTIVATIONS,
     FLOATS,
     INDICES,
-    ACTIVATIONS,
     Activation,
+    BatchCounts,
     ExpertsCall,
     Format,
     Weight,
@@ -23,13 +24,16 @@ from torch_library import (
     implement,
     ops,
     parse_format,
+    route_batches,
+    unbatch,
 )
 
 __all__ = [
+    "ACTIVATIONS",
     "FLOATS",
     "INDICES",
-    "ACTIVATIONS",
     "Activation",
+    "BatchCounts",
     "ExpertsCall",
     "Format",
     "Weight",
@@ -48,4 +52,6 @@ __all__ = [
     "implement",
     "ops",
     "parse_format",
+    "route_batches",
+    "unbatch",
 ]

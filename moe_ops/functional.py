@@ -72,6 +72,7 @@ def batched_experts(
     """Each expert's MLP on its own rows of [experts, capacity, hidden]. Rows past an expert's count give zeros.
 
     `expected_tokens`, an expert's usual count, lets the kernels suit it where they would otherwise suit the capacity.
+    `zero_padding=False` spares the kernels those zeros: the rows then hold anything.
     """
     tensors = hidden_states, unwrap("w1", w1, options), unwrap("w2", w2, options), expert_num_tokens
     return ops.batched_experts.default(*tensors, activation=activation, **options)

@@ -1,5 +1,6 @@
 """Binds the operators to the back ends: check the arguments, choose, and run in chunks of tokens."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from . import contract
 from .backends import gradients
 from .backends.choose import choose, general_backend, load
-from .contract import ExpertsCall
+from .contract import BatchCounts, ExpertsCall
 
 Plan = Callable[..., None]  # run(call, out), or run(call, out, saved) if it was planned to save pre-activations
 
@@ -24,10 +25,14 @@ def forget_plans() -> None:
     _plans.clear()
 
 
-def _prepare(tensors: tuple[Any, ...], options: dict[str, Any], saves: bool = False) -> tuple[ExpertsCall, Plan]:
+def _prepare(
+    tensors: tuple[Any, ...], options: dict[str, Any], saves: bool = False, batches: BatchCounts | None = None
+) -> tuple[ExpertsCall, Plan]:
     call = contract.bind_experts(*tensors, **options)
+    if batches:
+        call = call._replace(batches=batches)
     layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
-    signature = (saves, *layouts, *options.items())
+    signature = (saves, batches is None, *layouts, *options.items())
     plan = _plans.get(signature)
     if plan is None:
         contract.check_experts(call)
@@ -44,7 +49,10 @@ def _plan(call: ExpertsCall, saves: bool) -> Plan:
     chunks = -(-tokens // call.chunk_size)
     size = -(-tokens // chunks)
     first = _chunk(call, slice(size))
-    run: Plan = load(_training_backend(first) if saves else choose(first).backend).plan_experts(first)
+    backend = _training_backend(first) if saves else choose(first).backend
+    run: Plan = load(backend).plan_experts(first)
+    if call.batches and backend not in ("streaming", "hopper"):  # those read the counts themselves
+        run = functools.partial(_run_routed, run)
     if chunks == 1 and call.hidden_states_scale is None:
         return run
 
@@ -76,6 +84,12 @@ def _chunk(call: ExpertsCall, rows: slice) -> ExpertsCall:
         x = (x.float() * scale).to(call.dtype)
     weights, ids = call.topk_weights[rows], call.topk_ids[rows]
     return call._replace(hidden_states=x, hidden_states_scale=None, topk_weights=weights, topk_ids=ids)
+
+
+def _run_routed(run: Plan, call: ExpertsCall, out: Tensor) -> None:
+    assert call.batches and call.expert_map is not None
+    weights, ids, expert_map = contract.route_batches(call.batches, call.expert_map.shape[0])
+    run(call._replace(topk_weights=weights, topk_ids=ids, expert_map=expert_map), out)
 
 
 def _write_zeros(call: ExpertsCall, out: Tensor, *saved: Tensor) -> None:
@@ -121,6 +135,14 @@ def _fused_experts_in_place(*tensors: Any, **options: Any) -> None:
     _fused_experts_out(*tensors, out=tensors[0], **options)
 
 
+def _batched_experts(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    tensors, options, batches = contract.unbatch(x, *arguments, **options)
+    call, plan = _prepare(tensors, options, batches=batches)
+    out = x.new_empty(x.shape, dtype=call.dtype)
+    plan(call, out.flatten(0, 1))
+    return out
+
+
 def _route(logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return general_backend(logits.device).route(*contract.check_route(logits, *arguments, **options))
 
@@ -151,6 +173,7 @@ def _combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
 contract.implement("fused_experts", _fused_experts)
 contract.implement("fused_experts.out", _fused_experts_out)
 contract.implement("fused_experts_", _fused_experts_in_place)
+contract.implement("batched_experts", _batched_experts)
 contract.implement("route", _route)
 contract.implement("sort_tokens", _sort_tokens)
 contract.implement("grouped_mm", _grouped_mm)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import BF16, FAST_FORMATS, FP32, GENERAL_FORMATS, Backend, assert_same_bits, capture, make_case
+from reference import BF16, FAST_FORMATS, FP16, FP32, GENERAL_FORMATS, Backend, assert_same_bits, capture, make_case
 
 import moe_ops
 from moe_ops.contract import ops
@@ -12,12 +12,12 @@ from moe_ops.parallel.layers import quantize_tokens
 COUNTS, CAPACITY = [3, 0, 6, 1], 6
 
 
-def batched_case(backend, format="dense", dtype=BF16, counts=COUNTS, **options):
+def batched_case(backend, format="dense", dtype=BF16, counts=COUNTS, capacity=CAPACITY, **options):
     """A standard call with a token for each row, its rows by expert, and their counts."""
-    case = make_case(backend, format, dtype, tokens=len(counts) * CAPACITY, experts=len(counts), top_k=1, **options)
-    ids = [[expert if row < count else -1] for expert, count in enumerate(counts) for row in range(CAPACITY)]
+    case = make_case(backend, format, dtype, tokens=len(counts) * capacity, experts=len(counts), top_k=1, **options)
+    ids = [[expert if row < count else -1] for expert, count in enumerate(counts) for row in range(capacity)]
     case = case.replace(ids=case.ids.new_tensor(ids), weights=torch.ones_like(case.weights))
-    return case, case.x.unflatten(0, (-1, CAPACITY)).clone(), case.ids.new_tensor(counts)
+    return case, case.x.unflatten(0, (-1, capacity)).clone(), case.ids.new_tensor(counts)
 
 
 def run(case, x, counts, **options):
@@ -38,6 +38,18 @@ def test_rows_past_a_count_never_reach_a_result(backend):
     assert not clean[is_past].any()
     for expected in (1, 4, 100):
         case.check(run(case, x, counts, expected_tokens=expected).flatten(0, 1))
+    assert_same_bits(run(case, x, counts, zero_padding=False)[~is_past], clean[~is_past])
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("dense", FP16), ("int4-g32+zp", BF16), ("fp8-b128x128-group", BF16)])
+@pytest.mark.parametrize("expected", [0, 3])
+def test_experts_with_many_tiles_or_none(cuda_backend, format, dtype, expected):
+    counts = [300, 0, 129, 1, *[0, 2] * 16, 33]
+    case, x, counts = batched_case(cuda_backend, format, dtype, counts, 300, hidden=256, intermediate=128, bias=True)
+    torch.full((1 << 22,), torch.nan, device=x.device)  # dirties the memory that the call will get
+    got, is_past = run(case, x, counts, expected_tokens=expected).flatten(0, 1), case.ids[:, 0] < 0
+    case.check(got, rows=~is_past)
+    assert not got[is_past].any()
 
 
 def test_rows_past_a_count_do_not_move_a_shared_scale(general_backend):

@@ -1,8 +1,17 @@
 """The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
 
-from . import batched  # noqa: F401 (defines its operator)
+from .batched import route_batches, unbatch
 from .checks import FLOATS, INDICES, check_optional, check_tensor, check_tokens
-from .experts import ACTIVATIONS, Activation, ExpertsCall, bind_experts, check_experts, check_out, check_overlap
+from .experts import (
+    ACTIVATIONS,
+    Activation,
+    BatchCounts,
+    ExpertsCall,
+    bind_experts,
+    check_experts,
+    check_out,
+    check_overlap,
+)
 from .formats import Format, parse_format
 from .products import bind_grouped_mm, check_combine
 from .registry import implement, ops
@@ -10,10 +19,11 @@ from .routing import check_route, check_sort_tokens
 from .weights import Weight, check_weight
 
 __all__ = [
+    "ACTIVATIONS",
     "FLOATS",
     "INDICES",
-    "ACTIVATIONS",
     "Activation",
+    "BatchCounts",
     "ExpertsCall",
     "Format",
     "Weight",
@@ -32,4 +42,6 @@ __all__ = [
     "implement",
     "ops",
     "parse_format",
+    "route_batches",
+    "unbatch",
 ]

@@ -40,6 +40,14 @@ class Activation(NamedTuple):
         return self.name != "relu2"
 
 
+class BatchCounts(NamedTuple):
+    """Marks a call of `batched_experts`. Its routing tensors have their shapes, but nothing in them."""
+
+    counts: Tensor
+    capacity: int
+    zero_padding: bool
+
+
 class ExpertsCall(NamedTuple):
     """The arguments of `fused_experts`, grouped by what they describe."""
 
@@ -57,6 +65,7 @@ class ExpertsCall(NamedTuple):
     chunk_size: int
     batch_invariant: bool
     backend: str
+    batches: BatchCounts | None = None
 
     @property
     def num_experts(self) -> int:
@@ -225,7 +234,7 @@ def _fake_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return out, out.new_empty(call.topk_ids.numel(), call.w1.values.shape[1])
 
 
-def _cast(dtype: torch.dtype, *tensors: Any, out_dtype: torch.dtype | None = None, **_: Any) -> tuple[Any, ...]:
+def cast_experts(dtype: torch.dtype, *tensors: Any, out_dtype: torch.dtype | None = None, **_: Any) -> tuple[Any, ...]:
     return *lower_precision(out_dtype or dtype, *tensors[:3]), *tensors[3:]
 
 
@@ -239,7 +248,12 @@ def _refuse_gradients(*tensors: Any, **options: Any) -> None:
 _ALL = f"Tensor hidden_states, {ARGUMENTS}"
 _TRAINABLE = ("hidden_states", "w1", "w2", "topk_weights", "w1_bias", "w2_bias")
 
-define(f"fused_experts({_ALL}) -> Tensor", _fake, define_backward("fused_experts", _ALL, _TRAINABLE, saves=True), _cast)
+define(
+    f"fused_experts({_ALL}) -> Tensor",
+    _fake,
+    define_backward("fused_experts", _ALL, _TRAINABLE, saves=True),
+    cast_experts,
+)
 define(f"fused_experts.out({_ALL}, Tensor(a!) out) -> ()", _fake_out, _refuse_gradients)
 define(f"fused_experts_(Tensor(a!) hidden_states, {ARGUMENTS}) -> ()", _fake_in_place, _refuse_gradients)
 

@@ -35,12 +35,6 @@ def define(schema: str, fake: Kernel, differentiable: Kernel | None = None, cast
         _library.impl(name, _autocast_kernel(operator, device_type, cast), key)
 
 
-def compose(schema: str, function: Kernel) -> None:
-    """Declare an operator that only calls others, and so has their fakes and gradients."""
-    _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
-
-
 def implement(name: str, kernel: Kernel) -> None:
     """Register the function that computes an operator on every device."""
     _kernels[name] = kernel

@@ -153,6 +153,7 @@ class _FusedKernel:
             return experts(x, work.topk_weights, work.topk_ids, **options)
         options.update({key: value for key, value in experts.options.items() if key not in _STANDARD_ONLY})
         options.update(w1_bias=experts.w1_bias, w2_bias=experts.w2_bias, expected_tokens=work.expected)
+        options["zero_padding"] = False
         return batched_experts(x, experts.w1, experts.w2, work.counts, experts.activation, **options)
 
 

@@ -43,6 +43,9 @@ def rounding_of(call: ExpertsCall, weight: Weight) -> str:
     # Upright tiles take one block's scale for 64 rows of each half.
     if has_halves and call.intermediate_size % 64 and 0 < format.block_rows < 2 * call.intermediate_size:
         return ""
+    # Rounding would pass over every row of batches that are mostly empty, and few tokens gain nothing from it.
+    if call.batches and not call.batch_invariant and tokens_per_expert(call) <= min(64, call.batches.capacity / 4):
+        return ""
     return format.activations
 
 
@@ -75,14 +78,13 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     h8 = Rounded(rounding_of(call, call.w2), tokens * top_k, width, scratch, by_group=True)
     is_fused = _rounds_in_epilogue(call, x8.scheme, h8.scheme)
     h = h8.codes if is_fused else scratch.reserve(2 * tokens * top_k * width)
-    y = scratch.reserve(2 * tokens * top_k * hidden)
+    y = scratch.reserve(0 if call.batches else 2 * tokens * top_k * hidden)
     kinds, unscaled = [KINDS[w.format.kind] for w in (call.w1, call.w2)], (0, 0, 0, 0)
     debug = list(DEBUG)
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
-        base, tiles, count = at.scratch, order.record(at.scratch), at.slots[0]
+        base, tiles, count = at.scratch, order.fill(kernels, call, at), at.slots[0]
         x_scales, h_scales = x8.scales(call.w1, base), h8.scales(call.w2, base)
-        kernels.sort(at.slots, tiles, at.queue)
         if x8.scheme:
             kernels.quantize((at.x, dtype), count, hidden, kinds[0], base + x8.codes, x_scales, True, at.queue)
         projection = first.record(call.w1, base + x8.codes if x8.scheme else at.x, base + h)
@@ -90,9 +92,10 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
         kernels.hopper_project(projection, tiles, plan, at.queue)
         if h8.scheme and not is_fused:
             kernels.quantize((base + h, dtype), count * top_k, width, kinds[1], base + h8.codes, h_scales, False, at.queue)
-        projection = second.record(call.w2, base + (h8.codes if h8.scheme else h), base + y)
+        projection = second.record(call.w2, base + (h8.codes if h8.scheme else h), at.out if call.batches else base + y)
         kernels.hopper_project(projection, tiles, (*grids[1], h_scales, unscaled, 0, debug[1]), at.queue)
-        kernels.combine((base + y, dtype), hidden, at.slots, base + order.places, weighs_last, at.out, at.queue)
+        if not call.batches:
+            kernels.combine((base + y, dtype), hidden, at.slots, base + order.places, weighs_last, at.out, at.queue)
 
     return as_plan(call, scratch, launch)
 

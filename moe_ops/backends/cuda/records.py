@@ -90,6 +90,17 @@ class Sorted:
     def record(self, base: int) -> Record:
         return (*self.sizes, *[base + offset for offset in self.offsets])
 
+    def fill(self, kernels: Any, call: ExpertsCall, at: "Addresses") -> Record:
+        """Launch the sort, or for batches the kernel that stands in for it. Returns the record."""
+        tiles = self.record(at.scratch)
+        if call.batches is None:
+            kernels.sort(at.slots, tiles, at.queue)
+        else:
+            counts, capacity, zero_padding = call.batches
+            sizes = call.num_experts, capacity, call.hidden_size, counts.dtype == torch.int64
+            kernels.list_batches((*sizes, counts.data_ptr(), at.out if zero_padding else 0), tiles, at.queue)
+        return tiles
+
 
 class Addresses(NamedTuple):
     x: int

@@ -50,7 +50,7 @@ def grouped_block(call: ExpertsCall, p: Projection, capacity: int) -> Block:
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     first, second = Projection(call, True, call.weight_on_input), Projection(call, False, not call.weight_on_input)
-    return (_plan_direct if is_direct(call) else _plan_grouped)(call, first, second)
+    return (_plan_direct if is_direct(call) and not call.batches else _plan_grouped)(call, first, second)
 
 
 def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
@@ -68,14 +68,16 @@ def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Ca
 def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
     kernels, scratch, capacity = library(), Scratch(), capacity_for(call)
     order = Sorted(call, capacity, scratch)
-    h, y = (scratch.reserve(2 * call.topk_ids.numel() * width) for width in (second.columns, second.rows))
+    widths = second.columns, 0 if call.batches else second.rows
+    h, y = (scratch.reserve(2 * call.topk_ids.numel() * width) for width in widths)
     blocks, dtype = [grouped_block(call, p, capacity) for p in (first, second)], DTYPES[call.dtype]
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
-        base, tiles = at.scratch, order.record(at.scratch)
-        kernels.sort(at.slots, tiles, at.queue)
+        base, tiles = at.scratch, order.fill(kernels, call, at)
+        target = at.out if call.batches else base + y
         kernels.stream_grouped(first.record(call.w1, at.x, base + h), tiles, *blocks[0], at.queue)
-        kernels.stream_grouped(second.record(call.w2, base + h, base + y), tiles, *blocks[1], at.queue)
-        kernels.combine((base + y, dtype), second.rows, at.slots, base + order.places, False, at.out, at.queue)
+        kernels.stream_grouped(second.record(call.w2, base + h, target), tiles, *blocks[1], at.queue)
+        if not call.batches:
+            kernels.combine((base + y, dtype), second.rows, at.slots, base + order.places, False, at.out, at.queue)
 
     return as_plan(call, scratch, launch)
