@@ -364,7 +364,7 @@ def test_a_missing_unquantised_expert_is_named(format, tmp_path):
     [
         ({"num_hidden_layers": 2}, {}, r"no tensor model\.layers\.1"),
         ({"moe_intermediate_size": 256}, {}, r"gate_up_proj must have shape \[4, 512, 256\]"),
-        ({"vocab_size": 65}, {}, r"embed_tokens\.weight must have shape"),
+        ({"vocab_size": 65}, {}, r"(embed_tokens|lm_head)\.weight must have shape"),
         ({"hidden_size": "wide"}, {}, r"config\.json"),
         ({"hidden_act": "SILU"}, {}, r"config\.json gives the name 'SILU'"),
         ({"rope_parameters": {"rope_type": "odd", "rope_theta": 1e4}}, {}, r"config\.json gives the name 'odd'"),

@@ -43,6 +43,8 @@ def from_pretrained(source: str | os.PathLike[str], quantize: str | None = None,
         for layer in layers:
             layer.check_names()
     state = _state_dict(checkpoint, {key for layer in layers if is_packed for key in layer.keys})
+    may_differ = kwargs.get("ignore_mismatched_sizes", False)
+    kwargs["ignore_mismatched_sizes"] = True  # its own error names no tensor
     try:
         model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **kwargs)
     except KeyError as error:  # it looks up names, such as the activation's, without checking them
@@ -52,6 +54,8 @@ def from_pretrained(source: str | os.PathLike[str], quantize: str | None = None,
     del state
     if report["missing_keys"]:
         raise ValueError(f"{source} has no tensor {', '.join(sorted(report['missing_keys'])[:5])}")
+    for name, found, wanted in () if may_differ else sorted(report["mismatched_keys"]):
+        _check_shape(name, found, {name: wanted})
     model.name_or_path = model.config.name_or_path = str(source)
     route_llama4(model)
     if not find_experts(model):
