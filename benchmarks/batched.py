@@ -3,10 +3,12 @@
     python -m benchmarks.batched --cases qwen3-30b:bf16 --tokens 64 1024
 
 Only the operator is timed: the rows are grouped beforehand, as a dispatcher delivers them. The capacity is first the
-fullest expert's count, and then the number of tokens, which is the most that an expert could get.
+fullest expert's count, and then the number of tokens, which is the most that an expert could get. Each is timed
+with `zero_padding` and without.
 """
 
 import argparse
+import itertools
 from functools import partial
 
 import torch
@@ -41,17 +43,17 @@ def compare(workload: Workload, tokens: int, backend: str) -> str:
     base = timing.time_us(standard, batches)
     fullest = max(int(ids.flatten().bincount().max()) for _, _, ids in batches)
     options = {"activation": layer.activation, "expected_tokens": -(-tokens * layer.top_k // layer.experts)}
-    calls = [partial(run, *weights, backend=backend, **options) for weights in workload.copies]
     expected, cells = workload.reference(*(tensor[-4:] for tensor in batches[0])), []
-    for capacity in (fullest, tokens):
+    for capacity, zeros in itertools.product((fullest, tokens), (True, False)):
+        calls = [partial(run, *weights, backend=backend, zero_padding=zeros, **options) for weights in workload.copies]
         grouped = [regroup(batch, layer.experts, capacity) for batch in batches]
         got = moe_ops.combine(calls[0](*grouped[0]).flatten(0, 1), grouped[0][2], batches[0][1])[-4:]
         error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
         if not error < (0.08 if workload.format.activations else 0.025):
             raise ValueError(f"wrong result at {tokens} tokens: a row's relative error is {error:.3g}")
         us = timing.time_us(calls, grouped)
-        cells.append(f"capacity {capacity:4}: {us:7.1f} us ({us / base:.2f}x)")
-    return f"{tokens:5} tokens   standard {base:7.1f} us   {'   '.join(cells)}"
+        cells.append(f"capacity {capacity:4}: {us / base:.2f}x with zeros," if zeros else f"{us / base:.2f}x without  ")
+    return f"{tokens:5} tokens   standard {base:7.1f} us   {' '.join(cells)}"
 
 
 @torch.inference_mode()
