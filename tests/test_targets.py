@@ -35,7 +35,7 @@ def compiler():
         (90, "int4-g32+zp+perm", BF16, 10, True),
         (90, "fp8-b128x128-group", BF16, 200, False),
         (100, "dense", BF16, 2000, True),
-        (120, "int4-g128+zp", BF16, 200, False),
+        (120, "dense", BF16, 200, True),
     ],
     ids=str,
 )

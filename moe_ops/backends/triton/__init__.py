@@ -1,8 +1,9 @@
 """Every operator in Triton, for any GPU, shape and format. With TRITON_INTERPRET=1 it also takes CPU tensors."""
 
 from .activations import activate_back
-from .backward import project_back, sum_outer_products
+from .backward import project_back
 from .experts import candidate_tiles, grouped_mm, plan_experts, tuning, tuning_key, warm_up_token_counts
+from .outer import sum_outer_products
 from .routing import route
 from .sorting import sort_tokens
 from .sums import combine, dot_rows, sum_segments

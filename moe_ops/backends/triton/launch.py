@@ -31,6 +31,17 @@ def dense(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def can_copy_in_bulk(*tensors: Tensor) -> bool:
+    """Whether the tensor memory accelerator, which came with Hopper, can move tiles of these 16-bit tensors."""
+    return describe_device(tensors[0].device).capability >= 90 and all(
+        t.element_size() == 2
+        and t.data_ptr() % 16 == 0
+        and t.stride(-1) == 1
+        and all(stride > 0 and stride % 8 == 0 for stride in t.stride()[:-1])
+        for t in tensors
+    )
+
+
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument. Grids have one dimension, since the others end at 65,535."""
     if programs:

@@ -6,6 +6,7 @@ A program computes one tile of rows, from the table of `sorting.py`, by one bloc
 in turn, so that each pair of sums lands in one thread.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -30,7 +31,8 @@ class Settings(NamedTuple):
     input_groups: int  # scales in a row of x
     width: int  # of one program's block of the result
     blocks: int
-    whole_blocks: bool  # a program's gate rows lie in one block of FP8 scales, and its up rows in one
+    has_halves: bool  # all gate rows come before the up rows
+    whole_blocks: bool  # in each half, a program's rows share their FP8 scales
 
 
 def project(
@@ -55,9 +57,10 @@ def project(
     width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
     blocks = parts * cdiv(out.shape[1] // parts, width)
     has_halves = gated and activation is not None and not activation.interleaved
-    whole_blocks = has_halves and layout.block_rows > 0 and layout.block_rows % width == out.shape[1] % width == 0
+    seams = math.gcd(layout.block_rows, out.shape[1]) if has_halves else layout.block_rows
+    whole_blocks = layout.block_rows > 0 and seams % (width if has_halves else tile.block_n) == 0
     input_groups = 0 if x_scale is None else x_scale.shape[1]
-    settings = Settings(top_k, gated, activation is not None, input_groups, width, blocks, whole_blocks)
+    settings = Settings(top_k, gated, activation is not None, input_groups, width, blocks, has_halves, whole_blocks)
     launch(
         _project,
         table.shape[0] * blocks,
@@ -104,7 +107,7 @@ def _project(
     if not S.gated:
         gate = _linear(x, x_scale, sources, has_place, factors, w, expert, columns, has_column, part, W, S, TILE)
         up = gate
-    elif W.parts > 1 or (W.column_stride != 1 and not ACTIVATION.interleaved):
+    elif W.parts > 1 or (W.column_stride != 1 and S.has_halves):
         # The halves take different inputs, or reading them in turn would break up contiguous loads.
         gate = _linear(x, x_scale, sources, has_place, factors, w, expert, columns, has_column, 0, W, S, TILE)
         rows = columns + outputs
@@ -150,10 +153,7 @@ def _linear(
     total = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
     if TILE.weights_first:
         total = total.T
-    leaders = rows
-    if S.whole_blocks:  # so that the compiler sees how few of the scales differ
-        turns = tl.arange(0, rows.shape[0])
-        leaders = tl.min(rows) + (turns % 2 * (W.rows // 2) if rows.shape[0] > S.width else turns * 0)
+    first_row = tl.min(rows) if S.whole_blocks else 0
     for start in range(0, W.columns, TILE.block_k):
         columns = start + tl.arange(0, TILE.block_k)
         mask = has_source[:, None]
@@ -171,8 +171,15 @@ def _linear(
         if dtype.is_fp8():  # Hopper keeps too few bits of an FP8 sum, so each step is summed apart
             group = start // _INPUT_GROUP if S.input_groups > 1 else 0
             scales = tl.load(x_scale + sources * S.input_groups + group, has_source, 0.0)[:, None]
-            if W.group_size:
-                scales *= tl.load(w.scale + scale_index(W, expert, leaders, start), leaders < W.rows, 0.0)[None, :]
+            if S.whole_blocks:  # as scalars, which spares a multiplication for each sum
+                of_first = scales * tl.load(w.scale + scale_index(W, expert, first_row, start))
+                if S.has_halves and rows.shape[0] > S.width:
+                    of_up = scales * tl.load(w.scale + scale_index(W, expert, first_row + W.rows // 2, start))
+                    scales = tl.where(tl.arange(0, rows.shape[0])[None, :] % 2 == 0, of_first, of_up)
+                else:
+                    scales = of_first
+            elif W.group_size:
+                scales *= tl.load(w.scale + scale_index(W, expert, rows, start), has_row, 0.0)[None, :]
             scales = scales.T if TILE.weights_first else scales
             total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
         else:

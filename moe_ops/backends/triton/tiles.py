@@ -44,6 +44,16 @@ class Tile(NamedTuple):
     weights_first: bool = False  # weights are the left operand, which Hopper can take from registers
 
 
+class OuterTile(NamedTuple):
+    block_m: int  # columns of the operand that is gathered
+    block_n: int  # columns of the other
+    block_k: int  # slots in one step
+    num_warps: int
+    num_stages: int
+    run: int = 1  # tiles that one program computes
+    pieces: int = 2
+
+
 class Tiles(NamedTuple):
     first: Tile
     second: Tile
@@ -112,13 +122,12 @@ def choose_back_tile(projection: Projection, block_m: int, device: Device) -> Ti
     return choose_tile(transposed, block_m, device)._replace(weights_first=False)
 
 
-def choose_outer_tile(rows_for_expert: int, itemsize: int, device: Device) -> Tile:
-    """For a weight's gradient: `block_m` by `block_n` of it, summed over `block_k` slots in one step."""
+def choose_outer_tile(rows_for_expert: int, itemsize: int, device: Device) -> OuterTile:
     if itemsize == 4 or 0 < device.capability < 80:
-        return Tile(64, 64, 16, 4, 2)
+        return OuterTile(64, 64, 16, 4, 2)
     if device.capability < 90 or device.shared_memory < 200 * 1024:
-        return Tile(128, 128, 32, 4, 3)
-    return Tile(128, 256, 64, 8, 4) if rows_for_expert >= 768 else Tile(128, 128, 32, 4, 4)
+        return OuterTile(128, 128, 32, 4, 3)
+    return OuterTile(128, 256, 64, 8, 4 if device.capability == 90 else 3, 4)
 
 
 def shared_memory(tile: Tile, projection: Projection, device: Device) -> int:

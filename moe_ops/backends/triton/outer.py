@@ -1,0 +1,139 @@
+"""A weight's gradient: for each expert, the sum over its rows of the outer products of two operands.
+
+One program sums all of an expert's rows for a tile, so the order is fixed and an idle expert gets zeros. Such a sum is
+often only a few steps long, so a program takes a run of tiles in one loop, and loads the next while it stores the last.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
+from .tiles import choose_outer_tile
+
+
+def sum_outer_products(
+    left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
+) -> Tensor:
+    """At most one operand has an order. The kernel calls that one `a`, and transposes its tiles if it is `right`."""
+    experts, is_swapped = len(offsets) - 1, right_order is not None
+    out = left.new_empty(experts, left.shape[1], right.shape[1])
+    a, b, order = map(dense, (right, left, right_order) if is_swapped else (left, right, left_order))
+    if len(b) == 0:
+        return out.zero_()
+    tile = choose_outer_tile(len(b) // experts, a.element_size(), describe_device(a.device))
+    bulk_a = bulk_b = bulk_out = None
+    if can_copy_in_bulk(a, b, out):
+        bulk_a = create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if order is None else None
+        bulk_b = create_ragged_descriptor(b, [tile.block_k, tile.block_n])
+        sides = (
+            [tile.block_n // tile.pieces, tile.block_m] if is_swapped else [tile.block_m, tile.block_n // tile.pieces]
+        )
+        bulk_out = TensorDescriptor.from_tensor(out, [1, *sides])
+    programs = cdiv(cdiv(a.shape[1], tile.block_m) * cdiv(b.shape[1], tile.block_n), tile.run)
+    tensors = a, b, out, bulk_a, bulk_b, bulk_out, dense(offsets), order
+    settings = a.shape[1], b.shape[1], top_k, is_swapped, programs, tile
+    launch(_sum_outer, experts * programs, *tensors, *settings, num_warps=tile.num_warps, num_stages=tile.num_stages)
+    return out
+
+
+@triton.jit
+def _sum_outer(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    bulk_a: tl.tensor_descriptor,
+    bulk_b: tl.tensor_descriptor,
+    bulk_out: tl.tensor_descriptor,
+    offsets: tl.tensor,
+    order: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    down: tl.constexpr = triton.cdiv(HEIGHT, TILE.block_m)
+    across: tl.constexpr = triton.cdiv(WIDTH, TILE.block_n)
+    expert, tile = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    start = tl.load(offsets + expert)
+    count = tl.load(offsets + expert + 1) - start
+    steps = tl.maximum((count + TILE.block_k - 1) // TILE.block_k, 1)
+
+    # Slots are read a step ahead. Read in the step that uses them, they would take half of the pipeline's stages.
+    within = tl.arange(0, TILE.block_k)
+    slots = within if order is None else tl.load(order + start + within, within < count, 0)
+    first = 0
+    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+    for _ in range((down * across - tile + PROGRAMS - 1) // PROGRAMS * steps):
+        top, band = tile // (16 * across) * 16, tile % (16 * across)  # sixteen rows of tiles share L2
+        height = tl.minimum(down - top, 16)
+        row, column = (top + band % height) * TILE.block_m, band // height * TILE.block_n
+        places = start + first + within
+        sources = places if order is None else slots.to(tl.uint32) // TOP_K
+        lefts = _load(a, bulk_a, sources, start, count, first, row, HEIGHT, TILE.block_m)
+        rights = _load(b, bulk_b, places, start, count, first, column, WIDTH, TILE.block_n)
+        is_last = first + TILE.block_k >= count
+        first = tl.where(is_last, 0, first + TILE.block_k)
+        tile += tl.where(is_last, PROGRAMS, 0)
+        if order is not None:
+            slots = tl.load(order + start + first + within, first + within < count, 0)
+        total = tl.dot(lefts.T, rights, total, input_precision="ieee")
+        if is_last:
+            # In halves, which leaves shared memory for one more stage.
+            result = total.to(out.dtype.element_ty).reshape(TILE.block_m, 2, TILE.block_n // 2)
+            halves = result.permute(0, 2, 1).split() if TILE.pieces == 2 else (total.to(out.dtype.element_ty),)
+            for i in tl.static_range(len(halves)):
+                if SWAPPED:
+                    _store(out, bulk_out, halves[i].T, expert, column + i * TILE.block_n // 2, row, WIDTH, HEIGHT)
+                else:
+                    _store(out, bulk_out, halves[i], expert, row, column + i * TILE.block_n // 2, HEIGHT, WIDTH)
+            total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor,
+    bulk: tl.tensor_descriptor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """A step's rows, with zeros for those past the expert's `count`."""
+    if bulk is None:
+        columns = column + tl.arange(0, SPAN)
+        mask = (first + tl.arange(0, rows.shape[0]) < count)[:, None]
+        if COLUMNS % SPAN:
+            mask &= (columns < COLUMNS)[None, :]
+        values = tl.load(x + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], mask, 0.0)
+    else:
+        values = load_ragged(bulk, start, count, [first, column])
+    return values
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    bulk: tl.tensor_descriptor,
+    values: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    if bulk is None:
+        rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
+        starts = (expert.to(tl.int64) * ROWS + rows) * COLUMNS
+        tl.store(
+            out + starts[:, None] + columns[None, :], values, (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
+        )
+    else:
+        bulk.store([expert, row, column], values.reshape(1, values.shape[0], values.shape[1]))
