@@ -166,3 +166,19 @@ def test_the_comparison_notices_one_wrong_element():
     got[17, 3] += 0.1
     with pytest.raises(AssertionError, match=r"\[17, 3\]"):
         case.check(got)
+
+
+@pytest.mark.parametrize(
+    ("format", "intermediate", "options"),
+    [
+        ("fp8-b128x128-group", 256, {}),
+        ("fp8-b128x128-group", 192, {}),
+        ("fp8-b128x128-group", 160, {}),
+        ("fp8-b128x128-group", 160, {"interleaved": True}),
+        ("fp8-b64x128-token", 128, {"activation": "relu2"}),
+    ],
+    ids=str,
+)
+def test_fp8_blocks_line_up_with_tiles_or_not(general_backend, format, intermediate, options):
+    case = make_case(general_backend, format, tokens=20, experts=2, hidden=256, intermediate=intermediate, **options)
+    case.check()

@@ -129,6 +129,17 @@ def test_gradients_over_several_tiles(trainer):
     check(make_case(trainer, tokens=150, experts=2, hidden=288, intermediate=160, bias=True))
 
 
+@pytest.mark.parametrize("hidden", [296, 295], ids=["copied in bulk", "unaligned"])
+def test_one_experts_nan_stays_out_of_its_neighbours_gradients(trainer, hidden):
+    """A step of the sum over an expert's rows runs on into the next expert's."""
+    case = make_case(trainer, tokens=9, experts=3, top_k=1, hidden=hidden, intermediate=136)
+    case.ids[:, 0] = torch.arange(9) % 3
+    clean = check(case)
+    case.x[1] = math.nan
+    got = gradients(case, ["w1", "w2"])
+    assert_same_bits(*([grads[name][::2] for name in got] for grads in (got, clean)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["dense", "int4-g128+zp"])
 @pytest.mark.parametrize("tokens", [20, 100, 3000])

@@ -1,5 +1,8 @@
 """Gradients with the rest of PyTorch: compilers, autocast and checkpointing, and what is refused."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from reference import BF16, FP8, FP32, Backend, assert_same_bits, capture, make_case
@@ -87,6 +90,44 @@ def test_activation_checkpointing(device, mode):
     if mode == "compiled":
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(step(function, layer, x), step(layer, layer, x))
+
+
+def tiny_model(model_type):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("moe_ops.hf")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 32}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, initializer_range=0.1, pad_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mode"), [("mixtral", "compiled"), ("gpt_oss", "checkpointed"), ("granitemoe", "autocast")]
+)
+def test_a_transformers_model_gets_the_gradients_of_its_own_loop(device, model_type, mode):
+    torch.compiler.reset()
+    model, ids = tiny_model(model_type).to(device), torch.tensor([[5, 9, 33, 2, 60, 17, 41]], device=device)
+
+    def gradients(function):
+        with torch.autocast(device, BF16, enabled=mode == "autocast"):
+            logits = function(ids, use_cache=False).logits
+        return torch.autograd.grad(logits.float().square().mean(), list(model.parameters()))
+
+    expected = gradients(model)
+    model.set_experts_implementation("moe_ops")
+    if mode == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    got = gradients(torch.compile(model, fullgraph=True, backend="aot_eager") if mode == "compiled" else model)
+    for found, wanted in zip(got, expected, strict=True):
+        assert (found - wanted).norm() <= (0.03 if mode == "autocast" else 1e-4) * wanted.norm() + 1e-7
+
+
+def test_the_fine_tuning_example_follows_transformers(tmp_path):
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    fine_tune = runpy.run_path(Path(__file__).parents[1] / "examples/fine_tune.py")["fine_tune"]
+    ours, theirs = (fine_tune(tmp_path, name, [torch.arange(9)[None]] * 3, 1) for name in ("moe_ops", "eager"))
+    assert ours[-1] < ours[0] - 0.01 and ours == pytest.approx(theirs, rel=1e-4)
 
 
 def test_only_the_pre_activations_are_added_to_the_arguments(device):

@@ -18,7 +18,7 @@ def describe_device(device: torch.device) -> Device:
                 f"backend 'triton' needs tensors on a GPU, or TRITON_INTERPRET=1, but they are on {device}"
             )
         return Device("interpreter", 90, 227 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device(properties.name, 0, properties.shared_memory_per_block)
     return Device(properties.name, 10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)

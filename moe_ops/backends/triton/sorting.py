@@ -7,7 +7,7 @@ A table row is (expert, first row, end of the expert's rows). An expert's tiles 
 its own offset, so no program waits for another. That leaves some rows of the table empty.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,7 +23,7 @@ class Sorted(NamedTuple):
     order: Tensor
     places: Tensor
     offsets: Tensor
-    table: Tensor | None
+    table: Any  # a tensor, or None without a `block_m`
 
 
 def sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -108,7 +108,7 @@ def choose_tile(projection: Projection, block_m: int, device: Device) -> Tile:
         tile = Tile(block_m, 128, 128 if block_m < 64 else 64, 4, 3, True)
     elif block_m < 64:
         tile = Tile(block_m, 64, 128, 4, 4)
-    elif block_m == 128 and projection.inputs >= 1024 and device.capability >= 90:
+    elif block_m == 128 and projection.outputs > 128 and device.capability >= 90:
         tile = Tile(block_m, 256, 64, 8, 4)
     else:
         tile = Tile(block_m, 128, 64, 4, 3)
