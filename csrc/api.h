@@ -107,7 +107,8 @@ struct HopperPlan {
 
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
-void sort(Slots slots, Sorted sorted, Queue queue);
+constexpr int kMostShares = 32;
+void sort(Slots slots, Sorted sorted, int* shares, Queue queue);  // `shares` is scratch for [kMostShares, experts]
 void list_batches(Batches batches, Sorted sorted, Queue queue);
 void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);

@@ -51,19 +51,16 @@ struct Dense : FormatBase<T, 16, 0> {
   __device__ static Factors factors(Factors loaded, const Weights&) { return loaded; }
 };
 
+// An integer in the low byte of a float is a subnormal number, or the first normal ones, which continue in the same
+// steps. One exact multiply-add lifts it and takes off the zero point, for the high nibble as for the low one.
 template <class T, int kBits>
 struct Integer : FormatBase<T, kBits, 2> {
   static constexpr bool kHasZeros = true;
-  static constexpr uint32_t kUnitMantissa = powers_of_two<T>(kIsBf16<T> ? 7 : 10);  // its last bit is worth 1
+  static constexpr int kLift = kIsBf16<T> ? 127 : 15, kStillLow = kIsBf16<T> ? 6 : 9;  // exponents
 
   __device__ static Factors absent(const Weights&) { return {powers_of_two<T>(0), kBits == 4 ? 0x0808 : 0}; }
-
-  // The integer plus a constant that cancels against the zero point's. All of it is exact.
-  __device__ static uint32_t to_floats(uint32_t halves) {
-    if (kBits == 4) return mask_and_flip(halves, 0x000f000f, kUnitMantissa);
-    if (!kIsBf16<T>) return mask_and_flip(halves, 0x00ff00ff, kUnitMantissa | 0x00800080);
-    // bf16 has room for 7 bits: take 128 plus those, less 128 or 256 as the sign bit says.
-    return subtract<T>(mask_and_flip(halves, 0x007f007f, kUnitMantissa), mask_and_flip(halves, 0x00800080, kUnitMantissa));
+  __device__ static uint32_t unsigned_bytes(uint32_t halves) {
+    return mask_and_flip(halves, 0x00ff00ff, kBits == 8 ? 0x00800080 : 0);
   }
 
   __device__ static Factors factors(Factors loaded, const Weights& w) {
@@ -71,13 +68,23 @@ struct Integer : FormatBase<T, kBits, 2> {
       const float2 scales = unpack<std::conditional_t<kIsBf16<T>, half, bf16>>(loaded.scales);
       loaded.scales = pack<T>(scales.x, scales.y);
     }
-    return {loaded.scales, to_floats(permute(loaded.zeros, 0, signed_halves(0)))};
+    const uint32_t zeros = kBits == 4 ? permute(loaded.zeros, 0, 0x4140) : unsigned_bytes(permute(loaded.zeros, 0, signed_halves(0)));
+    return {multiply<T>(loaded.scales, powers_of_two<T>(kStillLow)), multiply<T>(zeros, powers_of_two<T>(kLift) | 0x80008000)};
   }
 
-  __device__ static uint32_t expand(uint32_t halves, Factors f, int row) {
-    return multiply<T>(subtract<T>(to_floats(halves), spread<T>(f.zeros, row)), spread<T>(f.scales, row));
+  __device__ static uint32_t expand_shifted(uint32_t bytes, int shift, Factors f, int row) {
+#if MOE_X & 4
+    return multiply_add<T>(bytes, spread<T>(f.scales, row), spread<T>(f.zeros, row));
+#endif
+    return multiply<T>(multiply_add<T>(bytes, powers_of_two<T>(kLift - shift), spread<T>(f.zeros, row)), spread<T>(f.scales, row));
   }
-  __device__ static uint32_t expand(uint32_t word, int r, Factors f, int row) { return expand(word >> 4 * r, f, row); }
+  __device__ static uint32_t expand(uint32_t halves, Factors f, int row) { return expand_shifted(unsigned_bytes(halves), 0, f, row); }
+  __device__ static uint32_t expand(uint32_t word, int r, Factors f, int row) {
+#if MOE_X & 1
+    return word;
+#endif
+    return expand_shifted(word >> r / 2 * 8 & 0x000f000f << r % 2 * 4, r % 2 * 4, f, row);
+  }
 };
 
 // The small floats' bits are moved to where T keeps its sign, its lowest exponent bits and its highest mantissa bits.

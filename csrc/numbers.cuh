@@ -8,6 +8,10 @@
 
 #include "api.h"
 
+#ifndef MOE_X
+#define MOE_X 0
+#endif
+
 namespace moe {
 
 using bf16 = __nv_bfloat16;
@@ -58,8 +62,8 @@ __device__ inline uint32_t spread(uint32_t pair, int half) {
 }
 
 template <class T>
-__device__ inline uint32_t subtract(uint32_t a, uint32_t b) {
-  return bits_as<uint32_t>(__hsub2_rn(bits_as<Two<T>>(a), bits_as<Two<T>>(b)));
+__device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  return bits_as<uint32_t>(__hfma2(bits_as<Two<T>>(a), bits_as<Two<T>>(b), bits_as<Two<T>>(c)));
 }
 
 template <class T>

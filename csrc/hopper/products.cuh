@@ -132,80 +132,104 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
   }
 };
 
-// Weight-only formats. Codes become 16-bit floats in registers, 32 inputs at a time, while the last 32 multiply.
-template <class Format>
+// Weight-only formats. Codes become 16-bit floats in registers, a part of 32 inputs at a time, while the last part
+// multiplies. Scales change every kGroupInputs, at the most.
+template <class Format, int kGroupInputs>
 struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Format::kBits, 2> {
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
   static constexpr int kScaleBytes = kHasBlocks ? 0 : Format::kScaleBytes;
   static constexpr float kSumScale = Format::kSumScale;
 
-  // Those of a pair of rows, at input k of the stage. `index` is where the pair lies among the stage's scales.
-  __device__ static Factors factors_at(const Ring& ring, int index, int k) {
-    const Weights& w = ring.job.p.w;
-    Factors loaded = Format::absent(w);
-    index += (k >> (Format::kHasZeros ? w.group_shift : __ffs(Format::kLeastGroup) - 1)) * (kTileRows / 2);
-    const char* scales = ring.data() + ring.job.scales_offset + index * kScaleBytes;
-    if (kScaleBytes == 1) loaded.scales = *reinterpret_cast<const uint16_t*>(scales);
-    if (kScaleBytes == 2 && w.group_scales) loaded.scales = *reinterpret_cast<const uint32_t*>(scales);
-    if (Format::kHasZeros && w.zeros)
-      loaded.zeros = *reinterpret_cast<const uint16_t*>(ring.data() + ring.job.zeros_offset + index);
-    return Format::factors(loaded, w);
-  }
+  // A thread's quad of rows in one stage.
+  struct Codes {
+    const Job& job;
+    const unsigned lane, warp;
+    unsigned first_scale[2];  // by pair
+    uint32_t words[4][4];     // by part, then by row
+    Factors current[2], next[2];
 
-  template <int kWidth>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
-    const Job& job = ring.job;
-    const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4, quad = 8 * warp + lane / 4;
-    const int box = job.groups_per_step * kTileRows / 2;
-    const int first_scale = has_halves(job.p) ? 2 * quad : group * box + 4 * (quad % 32);
-    const int pair_stride = has_halves(job.p) ? box : 2;
-#pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
-    for (int step = 0; step < job.steps; ++step, ring.advance()) {
+    __device__ Codes(const Job& job, unsigned group) : job(job), lane(threadIdx.x % 32), warp(4 * group + threadIdx.x / 32 % 4) {
+      const unsigned box = job.groups_per_step * kTileRows / 2, quad = 8 * warp + lane / 4;
+      for (int pair = 0; pair < 2; ++pair)
+        first_scale[pair] = has_halves(job.p) ? pair * box + 2 * quad : group * box + 4 * (quad % 32) + 2 * pair;
+      pin<2>(first_scale);
+    }
+
+    __device__ Factors read_factors(const Ring& ring, int k, int pair) const {
+      const Weights& w = job.p.w;
+      const unsigned index = first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * (kTileRows / 2);
+      const char* scales = ring.data() + job.scales_offset + index * kScaleBytes;
+      Factors f = Format::absent(w);
+      if (kHasBlocks) f.scales = __float_as_uint(ring.block_scales().weights[pair][warp]);
+      if (kScaleBytes == 1) f.scales = *reinterpret_cast<const uint16_t*>(scales);
+      if (kScaleBytes == 2 && w.group_scales) f.scales = *reinterpret_cast<const uint32_t*>(scales);
+      if (Format::kHasZeros && w.zeros) f.zeros = *reinterpret_cast<const uint16_t*>(ring.data() + job.zeros_offset + index);
+      return f;
+    }
+
+    __device__ void load(const Ring& ring) {
       ring.wait_until_full();
-      uint32_t words[4][4];  // by 32 inputs, then by row of the quad
+      for (int pair = 0; pair < 2; ++pair) next[pair] = read_factors(ring, 0, pair);
       if constexpr (Format::kBits == 4) {
         const uint32_t row = address_of(ring.data()) + (lane / 16 * 128 + 16 * warp + lane % 16) * 64;
 #pragma unroll
         for (int i = 0; i < 4; ++i) load_matrices(words[i], row + (i ^ lane % 8 / 2) * 16);
       }
-      Factors factors[2];
+    }
+
+    // a[slice][pair] is the operand for 16 inputs.
+    __device__ void expand(const Ring& ring, int part, uint32_t (&a)[2][2][4]) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int slice = j / 4, pair = j / 2 % 2, h = j % 2, k = 32 * part + 16 * slice;
+        Factors& factors = current[pair];
+        if (k % kGroupInputs == 0 && h == 0) {
+          factors = Format::factors(next[pair], job.p.w);
+          if (k + kGroupInputs < 128) next[pair] = read_factors(ring, k + kGroupInputs, pair);
+        }
+        uint32_t &low = a[slice][pair][h], &high = a[slice][pair][2 + h];
+        if constexpr (Format::kBits == 4) {
+          low = Format::expand(words[part][j % 4], 2 * slice, factors, h);
+          high = Format::expand(words[part][j % 4], 2 * slice + 1, factors, h);
+        } else {
+          const unsigned row = 128 * pair + 16 * warp + 8 * h + lane / 4;
+          const uint16_t* codes = reinterpret_cast<const uint16_t*>(ring.data()) + 64 * row + 8 * (k / 16 ^ lane / 4) + lane % 4;
+          low = Format::expand(permute(codes[0], 0, signed_halves(0)), factors, h);
+          high = Format::expand(permute(codes[4], 0, signed_halves(0)), factors, h);
+        }
+      }
+      pin<16>(a[0][0]);
+    }
+  };
+
+  template <int kWidth>
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+    constexpr int kBuffers = kWidth <= 48 && Format::kBits == 4 && !(MOE_X & 8) ? 4 : 2;
+    uint32_t a[kBuffers][2][2][4];
+    Codes codes(ring.job, group);
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    if (!(MOE_X & 16)) codes.load(ring), codes.expand(ring, 0, a[0]);
+    for (int left = ring.job.steps; left--;) {
+      if (MOE_X & 16) codes.load(ring), codes.expand(ring, 0, a[0]);
+      Barrier& empty = ring.empty();
+      const uint64_t panels[] = {operand(Expanded::panel(ring, 0)), operand(Expanded::panel(ring, 1))};
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        uint32_t a[2][2][4];
-#pragma unroll
-        for (int slice = 0; slice < 2; ++slice) {
-          const int k = 32 * part + 16 * slice;
-          if (k % Format::kLeastGroup == 0 && (!Format::kHasZeros || k * job.groups_per_step % 128 == 0))
-            for (int pair = 0; pair < 2; ++pair)
-              factors[pair] = kHasBlocks ? Format::factors({__float_as_uint(ring.block_scales().weights[pair][warp])}, job.p.w)
-                                         : factors_at(ring, first_scale + pair * pair_stride, k);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const int pair = i / 2, h = i % 2;
-            uint32_t &low = a[slice][pair][h], &high = a[slice][pair][2 + h];
-            if constexpr (Format::kBits == 4) {
-              low = Format::expand(words[part][i], 2 * slice, factors[pair], h);
-              high = Format::expand(words[part][i], 2 * slice + 1, factors[pair], h);
-            } else {
-              const int row = 128 * pair + 16 * warp + 8 * h + lane / 4;
-              const uint4 codes = reinterpret_cast<const uint4*>(ring.data())[8 * row + (k / 16 ^ lane / 4)];
-              low = Format::expand(permute(codes.x, codes.y, signed_halves(lane % 4)), factors[pair], h);
-              high = Format::expand(permute(codes.z, codes.w, signed_halves(lane % 4)), factors[pair], h);
-            }
-          }
-        }
-        pin<16>(a[0][0]);
-        const uint64_t tokens = operand(Expanded::panel(ring, part / 2)) + part % 2 * 2 * kNextSlice;
         begin_products();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) wgmma<T, kWidth>(sums[i % 2], a[i / 2][i % 2], tokens + i / 2 * kNextSlice);
+        for (int i = 0; i < 4; ++i)
+          if (!(MOE_X & 2) || i == 0)
+          wgmma<T, kWidth>(sums[i % 2], a[part % kBuffers][i / 2][i % 2], panels[part / 2] + (part % 2 * 2 + i / 2) * kNextSlice);
         commit_products();
-        if (part < 3) wait_for_products<1>();
+        if (part >= kBuffers - 1) wait_for_products<kBuffers - 1>();
+        if (part < 3) codes.expand(ring, part + 1, a[(part + 1) % kBuffers]);
       }
+      ring.advance();
+      if (left && !(MOE_X & 16)) codes.load(ring), codes.expand(ring, 0, a[0]);
       wait_for_products<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
-      ring.empty().arrive_as_warp();
+      empty.arrive_as_warp();
     }
     pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
   }

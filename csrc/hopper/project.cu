@@ -10,7 +10,7 @@ constexpr int kSharedBytes = 227 << 10;
 
 template <int kRank>
 CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
-                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
+                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle, int promotion = 3) {
   static const auto encode = [] {  // from the driver at run time, so that the module loads without one
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -21,20 +21,20 @@ CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&siz
   const CUresult error =
       encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
              const_cast<char*>(data), sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("CUDA: cuTensorMapEncodeTiled returned " + std::to_string(error));
   return map;
 }
 
 // The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order deals the rows.
 template <class Product>
-CUtensorMap describe_values(const Projection& p) {
+CUtensorMap describe_values(const Projection& p, int debug) {
   const cuuint64_t together = has_halves(p) ? 2 : 4, row = p.w.row_bytes;
   const cuuint64_t bytes = cuuint64_t(p.w.columns) * Product::kRowBytes / Product::kStepInputs;
   return describe<5>(p.w.values, 1, {bytes, 8, together, p.w.rows / (8 * together), cuuint64_t(p.w.experts)},
                      {together * row, row, 8 * together * row, cuuint64_t(p.w.expert_bytes)},
                      {Product::kRowBytes, 8, 2, kQuads / 8, 1},
-                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, debug & 4 ? 2 : 3);
 }
 
 CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
@@ -50,7 +50,7 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   // This also makes the device's context current, which describing a tensor needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const Weights& w = p.w;
-  Job job{describe_values<Product>(p), {}, {}, p, sorted, plan};
+  Job job{describe_values<Product>(p, plan.debug), {}, {}, p, sorted, plan};
   job.strips = ceil_div(w.rows, kTileRows);
   job.steps = ceil_div(w.columns, Product::kStepInputs);
   job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
@@ -76,16 +76,21 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
 }  // namespace
 
 void hopper_project(Projection p, Sorted sorted, HopperPlan plan, Queue queue) {
+#ifdef MOE_ONLY
+  return project<Expanded<Integer<bf16, 4>, 128>>(p, sorted, plan, queue);
+#else
   with_format(p, [&](auto format) {
     using Format = decltype(format);
     using T = typename Format::T;
     const Scheme scheme = plan.input_scales.scheme;
     if constexpr (Format::kBits == 16) project<Plain<T, T>>(p, sorted, plan, queue);
-    else if (scheme == Scheme::kNone) project<Expanded<Format>>(p, sorted, plan, queue);
+    else if (scheme == Scheme::kNone && Format::kHasZeros && p.w.group_shift >= 7) project<Expanded<Format, Format::kHasZeros ? 128 : Format::kLeastGroup>>(p, sorted, plan, queue);
+    else if (scheme == Scheme::kNone) project<Expanded<Format, Format::kLeastGroup>>(p, sorted, plan, queue);
     else if (p.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(p, sorted, plan, queue);
     else if (scheme == Scheme::kGroup || p.w.group_scales) project<Blockwise<T>>(p, sorted, plan, queue);
     else project<Plain<T, fp8>>(p, sorted, plan, queue);
   });
+#endif
 }
 
 }  // namespace moe

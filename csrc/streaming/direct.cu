@@ -10,6 +10,13 @@
 namespace moe {
 namespace {
 
+#ifdef MOE_TRACE
+__constant__ long long* trace_buffer;
+__shared__ long long stamps[6];
+#define TRACE(i) if (warp == 0) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); stamps[i] = t; }
+#else
+#define TRACE(i)
+#endif
 constexpr int kMaxWarps = MOE_WARPS;
 
 template <class Format>
@@ -33,8 +40,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Sl
     const T* input = settled(reinterpret_cast<const T*>(p.input) + size_t(is_first(p) ? token : slot) * unsigned(p.w.columns));
     Own<Format>& own = reinterpret_cast<Own<Format>*>(staged)[warp];
 
+    TRACE(0)
     if (is_first(p)) wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (!(ahead & 4)) let_next_kernel_start();
+    TRACE(1)
     const int expert = expert_of(s, id_of(s, slot));
     const uint32_t weight = p.weighted ? read_bits(s.weights, slot) : 0;
     float result = 0.f;
@@ -45,10 +54,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Sl
 #pragma unroll 1
       do {
         rows.load(p.w, k, end);
-        if (ahead) rows.prefetch(p.w, k + Rows::kBatchInputs, end);
-        wait_for_previous_kernel();
+        if (ahead & 1) rows.prefetch(p.w, k + Rows::kBatchInputs, end);
+        if (!(ahead & 2) || !is_first(p)) wait_for_previous_kernel();
+        if (ahead & 4) let_next_kernel_start();
         Rows::stage(own.inputs, input, k, end);
+        TRACE(2)
         wait_for_copies();
+        TRACE(3)
         __syncwarp();
         rows.multiply(p.w, end - k, own.inputs, 0, sums);
         __syncwarp();
@@ -57,6 +69,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Sl
     } else {
       wait_for_previous_kernel();  // `out` may be the first projection's input
     }
+    TRACE(4)
     if (lane % 4 < 2) partial[warp][own_row] = result;
     __syncthreads();
 
@@ -67,12 +80,19 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_kernel(Projection p, Sl
     for (int i = lane / kStripRows; i < warps; i += 2) total += partial[i][lane % kStripRows];
     total += __shfl_xor_sync(kAllLanes, total, kStripRows);
     const float value = finish(p, lane & (outputs - 1), [&](int row) { return __shfl_sync(kAllLanes, total, row); });
+#ifdef MOE_TRACE
+    TRACE(5)
+    if (lane == 0 && trace_buffer) { unsigned sm; asm("mov.u32 %0, %smid;" : "=r"(sm)); long long* to = trace_buffer + 8 + 8 * atomicAdd((int*)trace_buffer, 1); for (int i = 0; i < 6; ++i) to[i] = stamps[i]; to[6] = sm; to[7] = is_first(p); }
+#endif
     if (lane < outputs) reinterpret_cast<T*>(p.output)[size_t(is_first(p) ? slot : token) * output_width(p) + strip * outputs + lane] = value;
   }
 }
 
 }  // namespace
 
+#ifdef MOE_TRACE
+extern "C" __attribute__((visibility("default"))) void set_trace(long long* p) { cudaMemcpyToSymbol(trace_buffer, &p, 8); }
+#endif
 void stream_direct(Projection p, Slots slots, int splits, Queue queue) {
   const int ahead = splits >> 8;
   splits &= 255;

@@ -11,7 +11,7 @@ from .records import DTYPES, KINDS, Addresses, Projection, Record, Scratch, Sort
 
 _SCHEMES = {"": 0, "static": 1, "token": 2, "tensor": 2, "group": 3}  # a scale for each token does no worse than one
 _TILE_ROWS = 256
-DEBUG = [0, 0]
+DEBUG = [2, 2]
 
 
 def declines(call: ExpertsCall) -> str | None:

@@ -15,6 +15,7 @@ Record = tuple[Any, ...]
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 KINDS = {"dense": 0, "int4": 1, "int8": 2, "fp8": 3, "mxfp4": 4, "nvfp4": 5}
 _NONE, _RELU2, _SILU, _GATE = range(4)
+_MOST_SHARES = 32
 _NO_GROUPS = 31  # as a shift, it puts every input into group 0
 
 # The odd polynomial inside the tanh. GELU's is a fit, within 3e-5 of the exact function everywhere.
@@ -85,7 +86,7 @@ class Sorted:
         slots = call.topk_ids.numel()
         self.sizes = capacity, min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
         self.offsets = [scratch.reserve(size) for size in (16 * self.sizes[1], 8, *[4 * slots] * 4)]
-        self.places = self.offsets[2]
+        self.places, self.shares = self.offsets[2], scratch.reserve(4 * _MOST_SHARES * call.num_experts)
 
     def record(self, base: int) -> Record:
         return (*self.sizes, *[base + offset for offset in self.offsets])
@@ -94,7 +95,7 @@ class Sorted:
         """Launch the sort, or for batches the kernel that stands in for it. Returns the record."""
         tiles = self.record(at.scratch)
         if call.batches is None:
-            kernels.sort(at.slots, tiles, at.queue)
+            kernels.sort(at.slots, tiles, at.scratch + self.shares, at.queue)
         else:
             counts, capacity, zero_padding = call.batches
             sizes = call.num_experts, capacity, call.hidden_size, counts.dtype == torch.int64
