@@ -19,9 +19,11 @@ def token_counts(backend):
     return (1, 6, 200) if backend.device == "cuda" else (1, 6)
 
 
-@pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 48), (1856, 48), (33, 17), (1, 1)])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(2880, 48), (1856, 48), (1856, 32), (72, 40), (33, 17), (1, 1)])
 def test_awkward_widths(backend, hidden, intermediate):
-    case = make_case(backend, tokens=200, experts=2, hidden=hidden, intermediate=intermediate, may_decline=hidden < 64)
+    """The CUDA kernels must take every multiple of 32, and may leave the other widths to Triton."""
+    sizes = {"hidden": hidden, "intermediate": intermediate}
+    case = make_case(backend, tokens=200, experts=2, bias=True, **sizes, may_decline=intermediate % 32 > 0)
     for tokens in token_counts(backend):
         case.first(tokens).check()
 

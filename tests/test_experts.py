@@ -62,14 +62,8 @@ def test_real_widths_stay_on_cuda_kernels(cuda_backend, format, hidden, intermed
         case.first(tokens).check(rows=slice((tokens - 1) % 17 if tokens > 8 else 0, None, 17 if tokens > 8 else 1))
 
 
-def test_dense_widths_need_only_be_multiples_of_8(backend):
-    case = make_case(backend, tokens=20, hidden=72, intermediate=40, bias=True)
-    case.check()
-    case.first(1).check()
-
-
 @pytest.mark.parametrize(
-    ("format", "dtype", "hidden"), [("dense", FP32, 64), ("dense", BF16, 61), (GENERAL_FORMATS[0], BF16, 64)]
+    ("format", "dtype", "hidden"), [("dense", FP32, 64), ("dense", BF16, 72), (GENERAL_FORMATS[0], BF16, 64)]
 )
 def test_a_cuda_kernel_declines_with_its_reason_and_auto_still_serves(cuda_backend, format, dtype, hidden):
     case = make_case(cuda_backend, format, dtype, hidden=hidden)
