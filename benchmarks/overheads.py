@@ -58,8 +58,14 @@ def scratch(workload: Workload, experts: moe_ops.Experts) -> None:
         print(f"  peak scratch at {tokens} tokens: {(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB")
 
 
-def first_calls(workload: Workload, experts: moe_ops.Experts) -> None:
-    stalls = {n: seconds(partial(experts, *workload.batch(n))) for n in (1, 2, 15, 17, 33, 257, 1000, 5000)}
+def first_calls(workload: Workload, experts: moe_ops.Experts, warms_up: bool) -> None:
+    """Of a whole layer, since the router's kernel is Triton's on every GPU."""
+    shape = workload.layer
+    router = torch.randn(shape.experts, shape.hidden, dtype=workload.dtype, device="cuda")
+    layer = moe_ops.MoE(router, experts, shape.top_k)
+    if warms_up:
+        print(f"  warm_up: {seconds(partial(moe_ops.warm_up, layer)):.2f} s")
+    stalls = {n: seconds(partial(layer, workload.batch(n)[0])) for n in (1, 2, 15, 17, 33, 257, 1000, 5000)}
     print("  first call, by tokens:", ", ".join(f"{n}: {stall * 1e3:.1f} ms" for n, stall in stalls.items()))
 
 
@@ -78,11 +84,9 @@ def main() -> None:
             workload = Workload(parse_layer(layer), format, "cuda")
             experts = moe_ops.Experts(*workload.copies[0], workload.layer.activation, backend=options.backend)
             print(f"{case}, back end {options.backend}, {torch.cuda.get_device_name()}")
-            if options.warm_up:
-                warm_up = partial(moe_ops.warm_up, experts, top_k=workload.layer.top_k, dtype=workload.dtype)
-                print(f"  warm_up: {seconds(warm_up):.2f} s")
-            for measure in (first_calls, host, scratch):
-                measure(workload, experts)
+            first_calls(workload, experts, options.warm_up)
+            host(workload, experts)
+            scratch(workload, experts)
 
 
 if __name__ == "__main__":
