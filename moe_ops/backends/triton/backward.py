@@ -23,7 +23,10 @@ def project_back(
     table, blocks = list_tiles(offsets, rows, tile.block_m), layout.parts * cdiv(columns, tile.block_n)
     is_bulk = weight.format.kind == "dense" and can_copy_in_bulk(weight.values)
     bulk = TensorDescriptor.from_tensor(weight.values, [1, tile.block_k, tile.block_n]) if is_bulk else None
-    arguments = dense(grad), stack, bulk, out, table, dense(order), layout, top_k, blocks, tile
+    grad = dense(grad)
+    is_bulk = is_bulk and order is None and rows > 0 and can_copy_in_bulk(grad)
+    bulk_grad = TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k]) if is_bulk else None
+    arguments = grad, stack, bulk_grad, bulk, out, table, dense(order), layout, top_k, blocks, tile
     launch(_project_back, len(table) * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
     return out.view(rows, columns) if layout.parts == 1 else out.sum(1)
 
@@ -32,6 +35,7 @@ def project_back(
 def _project_back(
     grad: tl.tensor,
     w: Stack,
+    bulk_grad: tl.tensor_descriptor,
     bulk: tl.tensor_descriptor,
     out: tl.tensor,
     table: tl.tensor,
@@ -57,8 +61,11 @@ def _project_back(
     for start in range(0, height, TILE.block_k):
         has_row = rows < (height - start if height % TILE.block_k else TILE.block_k)
         first_row = part * height + start
-        mask = has_place[:, None] & has_row[None, :]
-        inputs = tl.load(grad + sources[:, None] * W.rows + rows[None, :] + first_row, mask, 0.0)
+        if bulk_grad is None:
+            mask = has_place[:, None] & has_row[None, :]
+            inputs = tl.load(grad + sources[:, None] * W.rows + rows[None, :] + first_row, mask, 0.0)
+        else:  # the next expert's rows come too, but their sums are not stored
+            inputs = bulk_grad.load([first, first_row])
         if bulk is None:
             weights = load_weights(w, W, expert, first_row, rows, has_row, first_column, TILE.block_n, dtype)
         else:
