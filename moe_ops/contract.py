@@ -1,6 +1,6 @@
 """The one import of `torch_library`, so that a kernel-hub build can move that package by rewriting one line."""
 
-from torch_library import (
+from torch_library import (  # noqa: F401 (for the rest of the package)
     ACTIVATIONS,
     FLOATS,
     INDICES,
@@ -27,31 +27,3 @@ from torch_library import (
     route_batches,
     unbatch,
 )
-
-__all__ = [
-    "ACTIVATIONS",
-    "FLOATS",
-    "INDICES",
-    "Activation",
-    "BatchCounts",
-    "ExpertsCall",
-    "Format",
-    "Weight",
-    "bind_experts",
-    "bind_grouped_mm",
-    "check_combine",
-    "check_experts",
-    "check_optional",
-    "check_out",
-    "check_overlap",
-    "check_route",
-    "check_sort_tokens",
-    "check_tensor",
-    "check_tokens",
-    "check_weight",
-    "implement",
-    "ops",
-    "parse_format",
-    "route_batches",
-    "unbatch",
-]

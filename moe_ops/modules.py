@@ -1,12 +1,14 @@
 """The layer as modules: `Experts` holds the weights, and `MoE` adds the router and a shared expert."""
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .contract import bind_experts
 from .functional import AnyWeight, fused_experts, route
 
 
@@ -27,6 +29,7 @@ class Experts(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
+        inspect.signature(bind_experts).bind_partial(**options)  # a misspelt option fails here, not at the first call
         for name, value in options.items():
             if isinstance(value, Tensor):
                 raise ValueError(f"{name} would not move or save with the module: pass a QuantizedWeight that holds it")
@@ -60,6 +63,11 @@ class Experts(nn.Module):
     def num_experts(self) -> int:
         return self.w1.shape[0]
 
+    @property
+    def global_num_experts(self) -> int:
+        """How many experts the ids can name."""
+        return self.num_experts if self.expert_map is None else self.expert_map.shape[0]
+
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
         held = {"w1_bias": self.w1_bias, "w2_bias": self.w2_bias, "expert_map": self.expert_map}
         options = {**{name: t for name, t in held.items() if t is not None}, **self.options, **options}
@@ -90,17 +98,33 @@ class MoE(nn.Module):
         **routing: Any,
     ) -> None:
         super().__init__()
+        inspect.signature(route).bind_partial(**routing)
         self.router, self.experts, self.shared_expert = _as_parameter(router), experts, shared_expert
         self.top_k, self.routing = top_k, routing
         self.register_buffer("bias", bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        logits = torch.nn.functional.linear(x, self.router) if isinstance(self.router, Tensor) else self.router(x)
-        out = self.experts(x, *route(logits, self.top_k, self.bias, **self.routing))
+        out = self.experts(x, *self.route(x))
         if self.shared_expert is not None:
             out = out + self.shared_expert(x)
         return out.view(hidden_states.shape)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The router weights and expert ids of tokens [tokens, hidden]."""
+        logits = nn.functional.linear(x, self.router) if isinstance(self.router, Tensor) else self.router(x)
+        known = getattr(self.experts, "global_num_experts", None)
+        if known is not None and logits.shape[-1] != known:  # the operator would skip the ids that it does not know
+            raise ValueError(f"router scores {logits.shape[-1]} experts, but experts takes the ids of {known}")
+        return route(logits, self.top_k, self.bias, **self.routing)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
+        """`bias` moves but keeps its type: rounded to 16 bits, it would select other experts."""
+        before = self.bias
+        super()._apply(fn, recurse)
+        if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
+            self.bias = before.to(self.bias.device)
+        return self
 
 
 def _as_parameter(value: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .functional import route
 from .modules import Experts, MoE
 
 USUAL_TOP_KS = (1, 2, 4, 6, 8)
@@ -22,6 +21,8 @@ def warm_up(
     Kernels are compiled for a `top_k` and for the activations' `dtype`, which a bare `Experts` may not tell. The
     usual values of `top_k` are then all prepared, and `dtype` is that of the parameters, or else bfloat16.
     """
+    if max_tokens < 1:
+        raise ValueError(f"max_tokens must be positive, but is {max_tokens}")
     layers = list(_find_layers(module, top_k))
     if not layers:
         raise ValueError(f"module must hold experts that run on moe_ops, but this {type(module).__name__} has none")
@@ -52,9 +53,8 @@ def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, in
 
 def _run_router(layer: MoE, like: Tensor) -> None:
     """Not the whole layer, whose experts may wait for other ranks."""
-    x = like.new_zeros(1, next(m for m in layer.modules() if isinstance(m, Experts)).w2.shape[1])
-    logits = nn.functional.linear(x, layer.router) if isinstance(layer.router, Tensor) else layer.router(x)
-    route(logits, layer.top_k, layer.bias, **layer.routing)
+    if experts := next((module for module in layer.modules() if isinstance(module, Experts)), None):
+        layer.route(like.new_zeros(1, experts.w2.shape[1]))
 
 
 def _run_transformers(layer: Any, top_k: int | None, like: Tensor, max_tokens: int) -> None:

@@ -58,3 +58,29 @@ def test_explain_names_the_back_end_that_runs(device, tokens):
     assert choice.backend in (["torch"] if device == "cpu" else ["triton", "streaming", "hopper"])
     assert choice.reason in str(choice)
     assert_same_bits(case.run(), case.replace(backend=Backend(choice.backend, device)).run())
+
+
+def test_a_misspelt_option_is_refused_when_the_module_is_built():
+    case = make_case(Backend("auto", "cpu"))
+    with pytest.raises(TypeError, match="chunksize"):
+        moe_ops.Experts(case.w1, case.w2, chunksize=4)
+    with pytest.raises(TypeError, match="renormalise"):
+        moe_ops.MoE(torch.eye(4, 64), case.module(), 2, renormalise=False)
+
+
+@pytest.mark.parametrize("scored", [3, 5])
+def test_moe_refuses_a_router_for_another_number_of_experts(scored):
+    case = make_case(Backend("auto", "cpu"), dtype=FP32)
+    for experts in (case.module(), moe_ops.ExpertParallel(case.module())):
+        with pytest.raises(ValueError, match=f"router scores {scored} experts, but experts takes the ids of 4"):
+            moe_ops.MoE(torch.eye(scored, 64), experts, 2)(case.x)
+    mapped = case.replace(expert_map=torch.arange(scored) - 1)
+    layer = moe_ops.MoE(torch.eye(scored, 64), mapped.module(), 2)
+    weights, ids = layer.route(case.x)
+    mapped.replace(weights=weights, ids=ids).check(layer(case.x))
+
+
+def test_a_cast_does_not_round_the_selection_bias(device):
+    case, bias = make_case(Backend("auto", "cpu"), dtype=FP32), 8 + torch.tensor([0, 0.02, 0, 0.01])
+    layer = moe_ops.MoE(torch.zeros(4, 64), case.module(), 2, bias=bias).to(device, torch.bfloat16)
+    assert layer.route(case.x.to(device, torch.bfloat16))[1].tolist() == [[1, 3]] * 5

@@ -293,6 +293,9 @@ def test_parts_that_cannot_work_together_are_refused():
     ):
         with pytest.raises(ValueError, match=reason):
             build()
+    for arguments, name in (([Local()], "group"), ([None, Local], "strategy"), ([None, "local"], "strategy")):
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            ExpertParallel(fused, *arguments)
 
 
 def test_bad_tokens_are_refused_before_they_travel():

@@ -128,6 +128,21 @@ def test_bad_arguments_are_named(w, name, options, complaint):
         quantize(w, name, **options)
 
 
+def test_arguments_of_another_type_are_named():
+    w = torch.ones(1, 4, 32)
+    for arguments in ((w, torch.int8), (quantize(w, "int4"), "int4")):
+        with pytest.raises(TypeError, match="w must be a Tensor and format a name"):
+            quantize(*arguments)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8-token", "fp8", "mxfp4", "nvfp4"])
+def test_a_weight_on_the_meta_device_takes_a_saved_one(name):
+    w = torch.linspace(-1, 1, 2 * 4 * 160).view(2, 4, 160)
+    saved, empty = quantize(w, name), quantize(w.to("meta"), name)
+    empty.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(empty.dequantize(), saved.dequantize())
+
+
 def test_state_dict_loads_in_place(make):
     saved, weight = make(seed=1), make()
     address = weight.values.data_ptr()

@@ -18,9 +18,11 @@ def test_its_token_counts_reach_every_tile_height(most):
         assert reached == possible
 
 
-def test_a_module_without_experts_is_refused():
+def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="this Linear has none"):
         moe_ops.warm_up(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="max_tokens must be positive"):
+        moe_ops.warm_up(make_case(Backend("auto", "cpu")).module(), max_tokens=0)
 
 
 def test_it_finds_nested_layers_and_their_top_k():

@@ -44,9 +44,8 @@ class ExpertParallel(nn.Module):
         if strategy is None:
             strategy = AllToAll() if world_size > 1 else Local()
         self.experts, self.strategy, self.quantize, self.chunk_size = local_experts, strategy, quantize, chunk_size
-        self.weight_on_input = apply_router_weight_on_input or getattr(local_experts, "options", {}).get(
-            _ON_INPUT, False
-        )
+        own_options = getattr(local_experts, "options", {})
+        self.weight_on_input = apply_router_weight_on_input or own_options.get(_ON_INPUT, False)
         self._check_parts(group)
 
         held = _held_ids(local_experts)
@@ -58,6 +57,10 @@ class ExpertParallel(nn.Module):
         if len(own) != local_experts.num_experts or held not in (None, own):
             found = held or f"{local_experts.num_experts} experts"
             raise ValueError(f"placement gives this rank the experts {own}, but local_experts holds {found}")
+
+    @property
+    def global_num_experts(self) -> int:
+        return self.placement.num_experts
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         check_tokens(hidden_states, topk_weights, topk_ids)
@@ -86,6 +89,8 @@ class ExpertParallel(nn.Module):
             raise ValueError(f"quantize must be None or one of {', '.join(QUANTIZATIONS)}, but is {self.quantize!r}")
         if self.chunk_size is not None and self.chunk_size < 1:
             raise ValueError(f"chunk_size must be positive, but is {self.chunk_size}")
+        if isinstance(self.strategy, type) or not hasattr(self.strategy, "supports"):
+            raise TypeError(f"strategy must be an object such as parallel.AllToAll(), but is {self.strategy!r}")
         strategy, experts = type(self.strategy).__name__, type(self.experts).__name__
         delivers, takes = self.strategy.supports, self._kernel().supports
         (format,) = delivers.formats
@@ -116,6 +121,7 @@ class TensorParallel(nn.Module):
         if (group := _or_default(group)) is None:
             raise ValueError("TensorParallel needs a process group, but torch.distributed is not initialised")
         self.experts, self.group_name = shard, group.group_name
+        self.global_num_experts = getattr(shard, "global_num_experts", None)
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         x, weights = (same_on_all_ranks(tensor, self.group_name) for tensor in (hidden_states, topk_weights))
@@ -158,6 +164,8 @@ class _FusedKernel:
 
 
 def _or_default(group: ProcessGroup | None) -> ProcessGroup | None:
+    if not isinstance(group, ProcessGroup | None):
+        raise TypeError(f"group must be a ProcessGroup or None, but is {group!r}")
     return distributed.group.WORLD if group is None else group
 
 

@@ -29,6 +29,8 @@ def quantize(
     `zero_point` is on for int4 and off for int8. `per_tensor` gives an expert's FP8 rows one scale, and
     `input_scale` is the activation scale of `fp8-static`.
     """
+    if not (isinstance(w, Tensor) and isinstance(format, str)):
+        raise TypeError(f"w must be a Tensor and format a name, but they are {type(w).__name__} and {format!r}")
     chosen = _choose_format(format, group_size, per_tensor)
     if w.dim() != 3 or not w.is_floating_point() or w.element_size() == 1 or w.numel() == 0:
         raise ValueError(f"w must be floats of shape [experts, rows, columns], but is {w.dtype} {list(w.shape)}")
@@ -40,7 +42,7 @@ def quantize(
         raise ValueError(f"input_scale must be positive and finite, but is {float(input_scale)}")
 
     def round_expert(index: int) -> dict[str, Tensor]:
-        if not w[index].isfinite().all():
+        if not (w.is_meta or w[index].isfinite().all()):
             raise ValueError(f"w has a NaN or an infinity in expert {index}")
         if chosen.kind in ("int4", "int8"):
             return _round_integers(w[index], chosen, chosen.kind == "int4" if zero_point is None else zero_point)
