@@ -43,14 +43,12 @@ def compare(workload: Workload, tokens: int, backend: str) -> str:
     base = timing.time_us(standard, batches)
     fullest = max(int(ids.flatten().bincount().max()) for _, _, ids in batches)
     options = {"activation": layer.activation, "expected_tokens": -(-tokens * layer.top_k // layer.experts)}
-    expected, cells = workload.reference(*(tensor[-4:] for tensor in batches[0])), []
+    sample, cells = [tensor[-4:] for tensor in batches[0]], []
     for capacity, zeros in itertools.product((fullest, tokens), (True, False)):
         calls = [partial(run, *weights, backend=backend, zero_padding=zeros, **options) for weights in workload.copies]
         grouped = [regroup(batch, layer.experts, capacity) for batch in batches]
         got = moe_ops.combine(calls[0](*grouped[0]).flatten(0, 1), grouped[0][2], batches[0][1])[-4:]
-        error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
-        if not error < (0.08 if workload.format.activations else 0.025):
-            raise ValueError(f"wrong result at {tokens} tokens: a row's relative error is {error:.3g}")
+        timing.check_rows(workload, sample, got, tokens)
         us = timing.time_us(calls, grouped)
         cells.append(f"capacity {capacity:4}: {us / base:.2f}x with zeros," if zeros else f"{us / base:.2f}x without  ")
     return f"{tokens:5} tokens   standard {base:7.1f} us   {' '.join(cells)}"

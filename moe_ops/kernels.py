@@ -12,6 +12,7 @@ from . import contract
 from .backends import gradients
 from .backends.choose import choose, general_backend, load
 from .contract import BatchCounts, ExpertsCall
+from .quant.tokens import dequantize_tokens
 
 Plan = Callable[..., None]  # run(call, out), or run(call, out, saved) if it was planned to save pre-activations
 
@@ -78,10 +79,8 @@ def _training_backend(call: ExpertsCall) -> str:
 
 def _chunk(call: ExpertsCall, rows: slice) -> ExpertsCall:
     """Some of a call's tokens, with hidden states that came quantised expanded again."""
-    x, scale = call.hidden_states[rows], call.hidden_states_scale
-    if scale is not None:
-        scale = scale[rows] if scale.shape[1] == 1 else scale[rows].repeat_interleave(128, 1)[:, : x.shape[1]]
-        x = (x.float() * scale).to(call.dtype)
+    scale = None if call.hidden_states_scale is None else call.hidden_states_scale[rows]
+    x = dequantize_tokens(call.hidden_states[rows], scale, call.dtype)
     weights, ids = call.topk_weights[rows], call.topk_ids[rows]
     return call._replace(hidden_states=x, hidden_states_scale=None, topk_weights=weights, topk_ids=ids)
 

@@ -7,7 +7,7 @@ from reference import BF16, FAST_FORMATS, FP16, FP32, GENERAL_FORMATS, Backend, 
 import moe_ops
 from moe_ops.contract import ops
 from moe_ops.parallel import Batches
-from moe_ops.parallel.layers import quantize_tokens
+from moe_ops.quant.tokens import quantize_tokens
 
 COUNTS, CAPACITY = [3, 0, 6, 1], 6
 

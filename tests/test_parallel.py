@@ -18,7 +18,7 @@ import moe_ops
 from examples.expert_parallel import LoopExperts
 from moe_ops import ExpertParallel, TensorParallel, parallel
 from moe_ops.parallel import AllGather, AllToAll, Batched, FixedAllToAll, Local, block_placement, expert_subset
-from moe_ops.parallel.layers import quantize_tokens
+from moe_ops.quant.tokens import quantize_tokens
 
 ROOT = Path(__file__).parents[1]
 EXPERTS, HIDDEN, TOKENS = 7, 160, [9, 0, 1, 5]  # neither the experts nor groups of 128 divide evenly

@@ -7,21 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..contract import ACTIVATIONS
 from ..modules import Experts
 from ..parallel.sharding import expert_subset, tensor_shard
-from .files import HUB_OPTIONS, Checkpoint, first
+from .config import activation_name
+from .files import HUB_OPTIONS, Checkpoint
 from .layer import Layer
 from .stack import Device
-
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}
 
 
 def load_experts(
@@ -56,14 +48,14 @@ def load_experts(
 
 
 def _activation(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("model_type") in ("gpt_oss", "openai_privacy_filter") or config.get("swiglu_alpha") is not None:
+    name = activation_name(config)
+    if name == "swigluoai":
         given = {key: float(config[key]) for key in ("swiglu_alpha", "swiglu_limit") if config.get(key) is not None}
-        return {"activation": "swigluoai", **given}
-    name = first(config, "mlp_hidden_act", "hidden_activation", "hidden_act", default="silu")
+        return {"activation": name, **given}
     clamp = next((key for key in ("swiglu_limit", "swiglu_limits", "mlp_gate_softcap") if config.get(key)), None)
-    if clamp or str(name) not in _ACTIVATIONS:
+    if clamp or name not in ACTIVATIONS:
         raise ValueError(
             f"config.json gives the activation {name!r}{f' with {clamp}' if clamp else ''}, which fused_experts "
             "does not have: pass activation=, or use moe_ops.hf.from_pretrained, which runs the model's own"
         )
-    return {"activation": _ACTIVATIONS[name]}
+    return {"activation": name}

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..contract import parse_format
-from .linear import FLOATS, Codes, Linear, Stored, count_groups
+from ..contract import FLOATS, parse_format
+from .linear import Codes, Linear, Stored, count_groups
 
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)

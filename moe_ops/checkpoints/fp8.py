@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ..contract import Format
+from ..contract import FLOATS, Format
 from .files import first
 from .fp4 import EXPONENTS, read_mxfp4
-from .linear import FLOATS, Codes, Linear, Stored, as_factor, count_groups
+from .linear import Codes, Linear, Stored, as_factor, count_groups
 
 # Despite its name, `weight_scale_inv` multiplies.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "qscale_weight")

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..functional import AnyWeight
 from ..parallel.sharding import shard_range
 from ..quant import QuantizedWeight
+from .config import EXPERT_COUNTS
 from .files import Checkpoint, first
 from .linear import Linear, Stored
 from .readers import check_method, read_linear
@@ -23,7 +24,6 @@ _GATED = (
     ("input_linear", "output_linear"),
 )
 _UNGATED = ("up_proj", "down_proj")
-_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _KEY = re.compile(
     r"(.+\.experts)\.(?:\d+\.)?(?:gate_up_proj|down_proj|w1|w2)(?:[._]|$)|(.+\.block_sparse_moe)\.(?:in|out)put_linear\."
 )
@@ -141,7 +141,7 @@ class Layer:
             if max(map(len, shapes)) < 3:
                 raise ValueError(f"{self.prefix} holds one feed-forward network, not a stack of experts")
             count = max(shapes, key=len)[0]
-        declared = first(self.checkpoint.text_config, *_COUNTS)
+        declared = first(self.checkpoint.text_config, *EXPERT_COUNTS)
         if isinstance(declared, int) and count > declared:
             raise ValueError(f"{self.prefix} has {count} experts, but config.json gives {declared}")
         return declared if isinstance(declared, int) else count

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract import Format
+from ..contract import FLOATS, Format
 from .files import Checkpoint, first
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 WORDS = (torch.int32, torch.int8, torch.int16, torch.int64)
 
 

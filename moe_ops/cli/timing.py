@@ -35,8 +35,13 @@ def check(workload: Workload, calls: list[Implementation], tokens: int, routing:
     else:
         results = [calls[0](*batch) for batch in batches]
     rows = torch.linspace(0, tokens - 1, min(tokens, 32)).long()
-    expected = workload.reference(*(torch.cat([a[rows], b[rows]]) for a, b in zip(*batches, strict=True)))
-    got = torch.cat([result[rows] for result in results]).float()
+    sample = [torch.cat([a[rows], b[rows]]) for a, b in zip(*batches, strict=True)]
+    return check_rows(workload, sample, torch.cat([result[rows] for result in results]), tokens)
+
+
+def check_rows(workload: Workload, sample: list[torch.Tensor], got: torch.Tensor, tokens: int) -> float:
+    """The worst relative error in the results for `sample`, some rows of a batch. Too large an error raises."""
+    expected = workload.reference(*sample)
     error = ((got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max().item()
     if not error < (0.08 if workload.format.activations else 0.025):
         raise ValueError(f"wrong result at {tokens} tokens: a row's relative error is {error:.3g}")

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from ..backends.cpu import activate
+from ..checkpoints.config import EXPERT_COUNTS, activation_name
 from ..contract import ACTIVATIONS, Activation, Format, parse_format
 from ..functional import AnyWeight, fused_experts
 from ..quant import QuantizedWeight
 from ..quant.layout import expand_expert, normalize_mxfp4
+from ..quant.rounding import DEFAULT_FORMATS
 
 Batch = tuple[Tensor, Tensor, Tensor]  # hidden states, router weights and expert ids
 Implementation = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 TOKENS = [1, 4, 16, 64, 256, 1024, 8192]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_SHORT_FORMATS = {"int4": "int4-g128", "int8": "int8-g128", "fp8": "fp8-b128x128-group"}
 
 
 class Layer(NamedTuple):
@@ -53,7 +54,7 @@ PRESETS = {
     )
 }
 _CONFIG_KEYS = (
-    ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    EXPERT_COUNTS,
     ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
     ("hidden_size",),
     ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
@@ -92,10 +93,7 @@ def _read_config(path: Path) -> Layer:
         if not found:
             raise ValueError(f"{path} gives no whole number for {' or '.join(keys)}")
         sizes.append(found[0])
-    named = next(filter(None, map(config.get, ("mlp_hidden_act", "hidden_act", "hidden_activation"))), "silu")
-    activation = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}.get(str(named), named)
-    activation = "swigluoai" if config.get("model_type") == "gpt_oss" else activation
-    return Layer._make([str(config.get("model_type", path)), *sizes, activation])
+    return Layer._make([str(config.get("model_type", path)), *sizes, activation_name(config)])
 
 
 def parse_types(text: str) -> tuple[Format, torch.dtype]:
@@ -105,7 +103,7 @@ def parse_types(text: str) -> tuple[Format, torch.dtype]:
     name, _, dtype = text.partition("/")
     if dtype not in ("", *DTYPES):
         raise ValueError(f"activations must be {', '.join(DTYPES)}, but {text} has {dtype!r}")
-    return parse_format(_SHORT_FORMATS.get(name, name.removesuffix("-row"))), DTYPES[dtype or "bf16"]
+    return parse_format(DEFAULT_FORMATS.get(name, name.removesuffix("-row"))), DTYPES[dtype or "bf16"]
 
 
 class Workload:

@@ -11,8 +11,9 @@ from torch.distributed import ProcessGroup
 from ..contract import check_tokens
 from ..functional import batched_experts
 from ..modules import Experts
+from ..quant.tokens import QUANTIZATIONS, quantize_tokens
 from .collectives import same_on_all_ranks, sum_over_ranks
-from .protocols import GROUP_SIZE, QUANTIZATIONS, Batches, ExpertsKernel, Placement, Strategy, Support, Tokens
+from .protocols import Batches, ExpertsKernel, Placement, Strategy, Support, Tokens
 from .strategies import AllToAll, Local
 
 _ON_INPUT = "apply_router_weight_on_input"
@@ -126,19 +127,6 @@ class TensorParallel(nn.Module):
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         x, weights = (same_on_all_ranks(tensor, self.group_name) for tensor in (hidden_states, topk_weights))
         return sum_over_ranks(self.experts(x, weights, topk_ids), self.group_name)
-
-
-def quantize_tokens(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
-    """Hidden states [T, H] in 8 bits, with a float32 scale for each token or for each 128 inputs of it."""
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"hidden_states needs a gradient, which rounding to {scheme} would cut: leave quantize unset")
-    hidden = x.shape[1]
-    size = GROUP_SIZE if scheme == "fp8-group" else hidden
-    largest = 127.0 if scheme == "int8-token" else 448.0
-    groups = nn.functional.pad(x.float(), (0, -hidden % size)).unflatten(1, (-1, size))
-    scale = (groups.abs().amax(2) / largest).clamp(min=torch.finfo(torch.float32).tiny)
-    scaled = (groups / scale[..., None]).flatten(1)[:, :hidden]
-    return scaled.round().to(torch.int8) if scheme == "int8-token" else scaled.to(torch.float8_e4m3fn), scale
 
 
 class _FusedKernel:

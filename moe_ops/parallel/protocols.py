@@ -9,15 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, distributed, nn
 
-QUANTIZATIONS = ("fp8-token", "fp8-group", "int8-token")
-GROUP_SIZE = 128  # inputs that share a scale in fp8-group
+from ..quant.tokens import dequantize_tokens
 
 
 class Support(NamedTuple):
     """What a part can do. `ExpertParallel` compares its parts' declarations when it is built."""
 
     formats: tuple[str, ...] = ("standard",)  # standard or batched: those that experts take, or a strategy's one
-    quantization: tuple[str, ...] = ()  # of QUANTIZATIONS, those that the part can carry or read
+    quantization: tuple[str, ...] = ()  # those schemes of `quant.tokens` that the part can carry or read
     expert_map: bool = False  # a strategy delivers global ids with a map; experts can apply one
     chunking: bool = False  # the experts may be run on some of the delivered rows at a time
     weight_on_input: bool = False  # the part honours Tokens.weight_on_input
@@ -36,7 +35,7 @@ class Tokens(NamedTuple):
     expert_map: Tensor | None = None  # a global id's local expert, or -1
 
     def dequantize(self) -> Tensor:
-        return _dequantize(self.hidden_states, self.scale, self.dtype)
+        return dequantize_tokens(self.hidden_states, self.scale, self.dtype)
 
     def local_ids(self) -> Tensor:
         return self.topk_ids if self.expert_map is None else look_up(self.expert_map, self.topk_ids)
@@ -57,7 +56,7 @@ class Batches(NamedTuple):
     expected: int = 0  # an expert's usual count, as a hint for speed; 0 if unknown
 
     def dequantize(self) -> Tensor:
-        return _dequantize(self.hidden_states, self.scale, self.dtype)
+        return dequantize_tokens(self.hidden_states, self.scale, self.dtype)
 
     def chunk(self, start: int, stop: int) -> "Batches":
         scale = None if self.scale is None else self.scale[:, start:stop]
@@ -117,11 +116,3 @@ class ExpertsKernel(Protocol):
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
     """`table[ids]`, with -1 kept."""
     return table[ids].where(ids >= 0, -1)
-
-
-def _dequantize(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if scale is None:
-        return x
-    if scale.shape[-1] > 1:
-        scale = scale.repeat_interleave(GROUP_SIZE, -1)[..., : x.shape[-1]]
-    return (x.float() * scale).to(dtype)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..functional import combine, sort_tokens
+from ..quant.tokens import QUANTIZATIONS
 from .collectives import all_gather, all_to_all, reduce_scatter
-from .protocols import QUANTIZATIONS, Batches, Placement, Strategy, Support, Tokens, look_up
+from .protocols import Batches, Placement, Strategy, Support, Tokens, look_up
 
 _STANDARD = Support(quantization=QUANTIZATIONS, expert_map=True, chunking=True, weight_on_input=True)
 

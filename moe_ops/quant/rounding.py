@@ -8,8 +8,8 @@ from .layout import E2M1, normalize_mxfp4, pack_codes, stack_experts
 from .weight import QuantizedWeight
 
 FP8_MAX = 448.0
-_TINY = torch.finfo(torch.float32).tiny
-_DEFAULTS = {"int4": "int4-g128", "int8": "int8-g128", "fp8": "fp8-b128x128-group"}
+TINY = torch.finfo(torch.float32).tiny
+DEFAULT_FORMATS = {"int4": "int4-g128", "int8": "int8-g128", "fp8": "fp8-b128x128-group"}
 
 
 @torch.no_grad()
@@ -56,19 +56,19 @@ def quantize(
 
 
 def _choose_format(name: str, group_size: int | None, per_tensor: bool) -> Format:
-    format = parse_format(_DEFAULTS.get(name, name) if group_size is None and not per_tensor else name)
+    format = parse_format(DEFAULT_FORMATS.get(name, name) if group_size is None and not per_tensor else name)
     if format.kind == "dense":
         raise ValueError("format must name a quantised format, but is 'dense'")
     if per_tensor and (format.kind != "fp8" or format.group_size or group_size not in (None, -1)):
         raise ValueError(f"per_tensor is for FP8 without blocks, but format is {name!r}")
     if group_size is None or group_size == (format.group_size or -1):
         return format
-    if name not in _DEFAULTS or group_size < 1:
+    if name not in DEFAULT_FORMATS or group_size < 1:
         raise ValueError(f"group_size cannot be {group_size} in {name}")
     return parse_format(f"fp8-b{group_size}x{group_size}-group" if name == "fp8" else f"{name}-g{group_size}")
 
 
-def _in_groups(w: Tensor, size: int) -> Tensor:
+def in_groups(w: Tensor, size: int) -> Tensor:
     """[N, K] as [N, groups, size], with zeros after a short last group."""
     size = size or w.shape[1]
     return torch.nn.functional.pad(w, (0, -w.shape[1] % size)).unflatten(1, (-1, size))
@@ -76,12 +76,12 @@ def _in_groups(w: Tensor, size: int) -> Tensor:
 
 def _round_integers(w: Tensor, format: Format, zero_point: bool) -> dict[str, Tensor]:
     low, high = (-8, 7) if format.kind == "int4" else (-128, 127)
-    groups = _in_groups(w.float(), format.group_size)
+    groups = in_groups(w.float(), format.group_size)
     least, most = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     step = (most - least) / (high - low) if zero_point else torch.maximum(most, -least) / high
     dtype = torch.float32 if not format.group_size else torch.float16 if w.dtype == torch.float16 else torch.bfloat16
     scale = step.to(dtype)
-    step = scale.float().clamp(min=_TINY)
+    step = scale.float().clamp(min=TINY)
     zero = (low - least / step).round().clamp(low, high) if zero_point else torch.zeros_like(step)
     codes = ((groups / step).round() + zero).clamp(low, high).flatten(1)[:, : w.shape[1]]
     if format.kind == "int4":
@@ -95,10 +95,10 @@ def _round_integers(w: Tensor, format: Format, zero_point: bool) -> dict[str, Te
 
 
 def _round_fp8(w: Tensor, format: Format, per_tensor: bool) -> dict[str, Tensor]:
-    groups = _in_groups(w, format.group_size)
-    by_row = (groups.abs().amax(2) / FP8_MAX).clamp(min=_TINY)
+    groups = in_groups(w, format.group_size)
+    by_row = (groups.abs().amax(2) / FP8_MAX).clamp(min=TINY)
     if format.block_rows:
-        scale = _in_groups(by_row.T, format.block_rows).amax(2).T
+        scale = in_groups(by_row.T, format.block_rows).amax(2).T
         by_row = scale.repeat_interleave(format.block_rows, 0)[: len(w)]
     else:
         by_row = by_row.amax().expand_as(by_row) if per_tensor else by_row
@@ -108,16 +108,16 @@ def _round_fp8(w: Tensor, format: Format, per_tensor: bool) -> dict[str, Tensor]
 
 
 def _round_fp4(w: Tensor, format: Format) -> dict[str, Tensor]:
-    groups = _in_groups(w, format.group_size)
+    groups = in_groups(w, format.group_size)
     wanted = groups.abs().amax(2).T / E2M1[7]
     if format.kind == "mxfp4":
         exponents = (wanted.log2().ceil() + 127).clamp(1, 254)
         scale, global_scale = normalize_mxfp4(exponents.to(torch.uint8))
         step = torch.exp2(exponents - 127)
     else:
-        global_scale = (wanted.amax(0) / FP8_MAX).clamp(min=_TINY)
+        global_scale = (wanted.amax(0) / FP8_MAX).clamp(min=TINY)
         scale = (wanted / global_scale).clamp(max=FP8_MAX).to(torch.float8_e4m3fn)
-        step = (scale.float() * global_scale).clamp(min=_TINY)
+        step = (scale.float() * global_scale).clamp(min=TINY)
     scaled = (groups / step.T[..., None]).flatten(1)[:, : w.shape[1]]
     levels = torch.tensor(E2M1[:8], device=w.device)
     codes = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True)

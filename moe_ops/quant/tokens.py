@@ -1,0 +1,28 @@
+"""Hidden states in 8 bits, as they travel between ranks: a float32 scale for each token, or each 128 inputs of it."""
+
+import torch
+from torch import Tensor
+
+from .rounding import FP8_MAX, TINY, in_groups
+
+QUANTIZATIONS = ("fp8-token", "fp8-group", "int8-token")
+GROUP_SIZE = 128  # inputs that share a scale in fp8-group
+
+
+def quantize_tokens(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
+    """The codes of hidden states [T, H], and their scales."""
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"hidden_states needs a gradient, which rounding to {scheme} would cut: leave quantize unset")
+    groups = in_groups(x.float(), GROUP_SIZE if scheme == "fp8-group" else 0)
+    scale = (groups.abs().amax(2) / (127.0 if scheme == "int8-token" else FP8_MAX)).clamp(min=TINY)
+    scaled = (groups / scale[..., None]).flatten(1)[:, : x.shape[1]]
+    return scaled.round().to(torch.int8) if scheme == "int8-token" else scaled.to(torch.float8_e4m3fn), scale
+
+
+def dequantize_tokens(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Without a scale, `x` was never quantised."""
+    if scale is None:
+        return x
+    if scale.shape[-1] > 1:
+        scale = scale.repeat_interleave(GROUP_SIZE, -1)[..., : x.shape[-1]]
+    return (x.float() * scale).to(dtype)
