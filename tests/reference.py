@@ -191,7 +191,7 @@ def activate(h, activation="silu", interleaved=None, swiglu_alpha=1.702, swiglu_
 
 
 def oracle(x, w1, w2, weights, ids, expert_map=None, w1_bias=None, w2_bias=None, **options):
-    """The layer's result, and for each row the size of its terms before any of them cancel."""
+    """The layer's result, and for each element the size of its terms before any of them cancel."""
 
     @functools.cache
     def expert(index):
@@ -200,23 +200,25 @@ def oracle(x, w1, w2, weights, ids, expert_map=None, w1_bias=None, w2_bias=None,
             w.new_zeros(len(w)) if b is None else b[index].double() for w, b in ((first, w1_bias), (second, w2_bias))
         ]
         gains = [w.norm().item() / math.sqrt(len(w)) for w in (first, second)]
-        return first, second, *biases, *gains, _rms(biases[1]).item()
+        return first, second, second**2, *biases, *gains, _rms(biases[1]).item()
 
     local = dict(enumerate(range(len(w1)) if expert_map is None else expert_map.tolist()))
-    out, sizes = x.new_zeros(x.shape, dtype=torch.float64), x.new_zeros(len(x), 1, dtype=torch.float64)
+    out, sizes = x.new_zeros(2, *x.shape, dtype=torch.float64)
     for row, total, size, x_size, picks, shares in zip(
         x.double(), out, sizes, _rms(x.double()).tolist(), ids.tolist(), weights.tolist(), strict=True
     ):
         for pick, share in zip(picks, shares, strict=True):
             if not 0 <= local.get(pick, -1) < len(w1):
                 continue
-            first, second, bias1, bias2, gain1, gain2, bias2_size = expert(local[pick])
+            first, second, squares, bias1, bias2, gain1, gain2, bias2_size = expert(local[pick])
             before, after = (share, 1) if options.get("apply_router_weight_on_input") else (1, share)
             h = activate(torch.addmv(bias1, first, row, alpha=before), **options)
             total += torch.addmv(bias2, second, h, alpha=after, beta=after)
             # Noise in the first product reaches h even where h itself happens to be small.
             h_size = _rms(h) + (gain1 * before * x_size) ** 2 / 4
-            size += (after * (gain2 * h_size + bias2_size)) ** 2 * picks.count(pick)
+            # In a narrow layer, one large input that meets one large weight can be several times the row's usual term.
+            terms = torch.maximum(gain2 * h_size, (squares @ h**2).sqrt())
+            size += (after * (terms + bias2_size)) ** 2 * picks.count(pick)
     return out, sizes.sqrt()
 
 

@@ -68,12 +68,13 @@ def test_no_tokens(backend):
 
 
 def whole_layer(case):
-    return moe_ops.MoE(torch.eye(4, 64).to(case.x), case.module(), top_k=2)
+    return moe_ops.MoE(torch.eye(case.w1.shape[0], 64).to(case.x), case.module(), top_k=2)
 
 
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
 def test_one_graph_serves_every_token_count(device, format):
-    case = make_case(Backend("auto", device), format, tokens=1000, chunk_size=300)
+    """With 8 experts: Inductor guards on the token count of a router's product that it might pad."""
+    case = make_case(Backend("auto", device), format, tokens=1000, experts=8, chunk_size=300)
     layer = whole_layer(case)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens in (3, 2, 15, 17, 33, 257, 1000):
