@@ -48,7 +48,11 @@ def compiler_settings() -> dict[str, str]:
         return {"CMAKE_CUDA_COMPILER": nvcc}
     for root in (Path(folder, "nvidia/cu13") for folder in sys.path):
         if (root / "bin/nvcc").exists():
-            return {"CMAKE_CUDA_COMPILER": f"{root}/bin/nvcc", "CMAKE_CUDA_FLAGS": f"-L{root}/lib"}
+            return {
+                "CMAKE_CUDA_COMPILER": f"{root}/bin/nvcc",
+                "CMAKE_CUDA_FLAGS": f"-L{root}/lib",
+                "CUDA_CUDART": f"{root}/lib/libcudart_static.a",  # CMake looks for a libcudart.so, which wheels lack
+            }
     raise RuntimeError(f"nvcc was not found: install a CUDA toolkit, or pip install '{NVCC_FROM_PIP}'")
 
 
