@@ -10,6 +10,7 @@ import torch
 import moe_ops
 from moe_ops import QuantizedWeight, quantize
 from moe_ops.quant.layout import normalize_mxfp4, pack_codes, unpack_codes
+from moe_ops.quant.tokens import dequantize_tokens, quantize_tokens
 
 # Arguments of `quantize`, the format that they give, and a bound on each row's relative error.
 RECIPES = [
@@ -223,3 +224,12 @@ def test_traces_in_one_graph(make):
 
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x, w1, w2), layer(x, w1, w2))
+
+
+def test_a_short_last_group_is_right_under_inductor():
+    q, x = quantize(weights(4, 160), "int4"), weights(4, 160)[0]
+
+    def expand():
+        return q.dequantize(), dequantize_tokens(*quantize_tokens(x, "fp8-group"), x.dtype)
+
+    torch.testing.assert_close(torch.compile(expand, fullgraph=True)(), expand())

@@ -194,6 +194,6 @@ def _gather(x: Tensor, rows: slice, order: Tensor | None, top_k: int) -> Tensor:
 
 
 def _projection(weight: Weight, expert: int, columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    matrix = expand_expert(weight, expert, columns, dtype).T
-    bias = 0.0 if weight.bias is None else weight.bias[expert].to(dtype)
-    return lambda x: x.to(dtype) @ matrix + bias
+    matrix = expand_expert(weight, expert, columns, dtype)
+    bias = None if weight.bias is None else weight.bias[expert].to(dtype)
+    return lambda x: functional.linear(x.to(dtype), matrix, bias)

@@ -8,7 +8,7 @@ One shift and one mask then give two neighbouring inputs in the halves of a regi
 quad feeds to a tensor core. Rows can be sliced or reordered as they are, and a width is padded only to 32.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -27,10 +27,22 @@ def pack_codes(codes: Tensor) -> Tensor:
 
 
 def unpack_codes(words: Tensor, columns: int) -> Tensor:
-    """The inverse of `pack_codes`, as uint8."""
-    pairs = words.contiguous().view(torch.uint8)
-    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
-    return nibbles.unflatten(-1, (4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :columns]
+    """The inverse of `pack_codes`, as uint8. Each r gives a run of eight codes, which moves as one int64."""
+    halves = words.contiguous().view(torch.int16)
+    runs = [(halves >> 4 * r & 15).to(torch.uint8).view(torch.int64) for r in range(4)]
+    return torch.cat(runs, -1).view(torch.uint8).flatten(-2)[..., :columns]
+
+
+def by_group(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, grid: Tensor, size: int) -> Tensor:
+    """`operation` on each `size` values of x [..., K] and their one value of grid [..., groups]. 0 is the whole row.
+
+    A short last group goes apart: in one expression with the others, Inductor's CPU code leaves it unwritten.
+    """
+    size = size or x.shape[-1]
+    count = x.shape[-1] // size
+    end = count * size
+    whole = operation(x[..., :end].unflatten(-1, (count, size)), grid[..., :count, None]).flatten(-2)
+    return whole if end == x.shape[-1] else torch.cat([whole, operation(x[..., end:], grid[..., -1:])], -1)
 
 
 def expand_expert(weight: Weight, expert: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -39,20 +51,17 @@ def expand_expert(weight: Weight, expert: int, columns: int, dtype: torch.dtype 
     if weight.scale is None:
         return values.to(dtype)
 
-    def spread(grid: Tensor) -> Tensor:
-        by_row = grid.repeat_interleave(format.block_rows, 0)[: len(values)] if format.block_rows else grid.T
-        return by_row.repeat_interleave(format.group_size, 1)[:, :columns] if format.group_size else by_row
-
     codes = unpack_codes(values, columns) if format.is_packed else values
     scale = weight.scale[expert].float()
     if weight.global_scale is not None:
-        real = torch.tensor(E2M1, device=codes.device)[codes.int()]
+        real = torch.tensor(E2M1, device=codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
         scale = (torch.exp2(scale - 127) if format.kind == "mxfp4" else scale) * weight.global_scale[expert]
     elif weight.zp is not None:
-        real = codes.float() - spread(weight.zp[expert])
+        real = by_group(torch.sub, codes.float(), weight.zp[expert].T.float(), format.group_size)
     else:
-        real = codes.float() - 8 if format.kind == "int4" else codes.float()
-    real *= spread(scale)
+        real = codes.float().sub_(8) if format.kind == "int4" else codes.float()
+    by_row = scale.repeat_interleave(format.block_rows, 0)[: len(values)] if format.block_rows else scale.T
+    real = by_group(torch.mul, real, by_row, format.group_size)
     if weight.perm is not None:
         inputs = weight.perm[expert].long().repeat_interleave(len(real) // weight.perm.shape[1], 0)
         real = torch.zeros_like(real).scatter_(1, inputs, real)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .layout import by_group
 from .rounding import FP8_MAX, TINY, in_groups
 
 QUANTIZATIONS = ("fp8-token", "fp8-group", "int8-token")
@@ -13,9 +14,9 @@ def quantize_tokens(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     """The codes of hidden states [T, H], and their scales."""
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"hidden_states needs a gradient, which rounding to {scheme} would cut: leave quantize unset")
-    groups = in_groups(x.float(), GROUP_SIZE if scheme == "fp8-group" else 0)
-    scale = (groups.abs().amax(2) / (127.0 if scheme == "int8-token" else FP8_MAX)).clamp(min=TINY)
-    scaled = (groups / scale[..., None]).flatten(1)[:, : x.shape[1]]
+    size, largest = GROUP_SIZE if scheme == "fp8-group" else 0, 127.0 if scheme == "int8-token" else FP8_MAX
+    scale = (in_groups(x.float(), size).abs().amax(2) / largest).clamp(min=TINY)
+    scaled = by_group(torch.div, x.float(), scale, size)
     return scaled.round().to(torch.int8) if scheme == "int8-token" else scaled.to(torch.float8_e4m3fn), scale
 
 
@@ -23,6 +24,4 @@ def dequantize_tokens(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Te
     """Without a scale, `x` was never quantised."""
     if scale is None:
         return x
-    if scale.shape[-1] > 1:
-        scale = scale.repeat_interleave(GROUP_SIZE, -1)[..., : x.shape[-1]]
-    return (x.float() * scale).to(dtype)
+    return by_group(torch.mul, x.float(), scale, GROUP_SIZE if scale.shape[-1] > 1 else 0).to(dtype)
