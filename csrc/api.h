@@ -97,9 +97,16 @@ struct Scales {
   float* data;
 };
 
+struct StreamPlan {
+  int strips, splits;  // of a block's warps
+  int rounds;          // strips that a warp takes in turn
+  int staged_steps;    // room for the tokens of a split, counted in steps of one token
+  int most_shared_bytes;
+  int debug;
+};
+
 struct HopperPlan {
   int blocks;
-  int strips_per_ticket;
   Scales input_scales, output_scales;
   char* saved;  // pre-activations by slot, for training
   int debug;
@@ -113,8 +120,7 @@ void list_batches(Batches batches, Sorted sorted, Queue queue);
 void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
 
-void stream_direct(Projection projection, Slots slots, int splits, Queue queue);
-void stream_grouped(Projection projection, Sorted sorted, int strips, int splits, Queue queue);
+void stream_project(Projection projection, Slots slots, Sorted sorted, StreamPlan plan, Queue queue);
 void hopper_project(Projection projection, Sorted sorted, HopperPlan plan, Queue queue);
 
 }  // namespace moe

@@ -38,7 +38,7 @@ template <class Type, int kCodeBits, int kBytesOfScale>
 struct FormatBase {
   using T = Type;
   static constexpr int kBits = kCodeBits, kScaleBytes = kBytesOfScale;
-  static constexpr int kLeastGroup = 32;
+  static constexpr int kGroupInputs = 32;  // the fewest that share a scale
   static constexpr bool kHasZeros = false, kHasBlocks = false;
   static constexpr float kSumScale = 1.f;
 
@@ -53,8 +53,10 @@ struct Dense : FormatBase<T, 16, 0> {
 
 // An integer in the low byte of a float is a subnormal number, or the first normal ones, which continue in the same
 // steps. One exact multiply-add lifts it and takes off the zero point, for the high nibble as for the low one.
-template <class T, int kBits>
+template <class T, int kBits, int kLeastGroup>
 struct Integer : FormatBase<T, kBits, 2> {
+  using Other = std::conditional_t<kIsBf16<T>, half, bf16>;
+  static constexpr int kGroupInputs = kLeastGroup;
   static constexpr bool kHasZeros = true;
   static constexpr int kLift = kIsBf16<T> ? 127 : 15, kStillLow = kIsBf16<T> ? 6 : 9;  // exponents
 
@@ -62,28 +64,28 @@ struct Integer : FormatBase<T, kBits, 2> {
   __device__ static uint32_t unsigned_bytes(uint32_t halves) {
     return mask_and_flip(halves, 0x00ff00ff, kBits == 8 ? 0x00800080 : 0);
   }
+  __device__ static bool has_other_scales(const Weights& w) { return w.scale_dtype == (kIsBf16<T> ? DType::kFp16 : DType::kBf16); }
 
   __device__ static Factors factors(Factors loaded, const Weights& w) {
-    if (w.scale_dtype == (kIsBf16<T> ? DType::kFp16 : DType::kBf16)) {
-      const float2 scales = unpack<std::conditional_t<kIsBf16<T>, half, bf16>>(loaded.scales);
-      loaded.scales = pack<T>(scales.x, scales.y);
-    }
+    if (has_other_scales(w)) loaded.scales = pack<T>(unpack<Other>(loaded.scales).x, unpack<Other>(loaded.scales).y);
     const uint32_t zeros = kBits == 4 ? permute(loaded.zeros, 0, 0x4140) : unsigned_bytes(permute(loaded.zeros, 0, signed_halves(0)));
     return {multiply<T>(loaded.scales, powers_of_two<T>(kStillLow)), multiply<T>(zeros, powers_of_two<T>(kLift) | 0x80008000)};
   }
 
-  __device__ static uint32_t expand_shifted(uint32_t bytes, int shift, Factors f, int row) {
-#if MOE_X & 4
-    return multiply_add<T>(bytes, spread<T>(f.scales, row), spread<T>(f.zeros, row));
-#endif
-    return multiply<T>(multiply_add<T>(bytes, powers_of_two<T>(kLift - shift), spread<T>(f.zeros, row)), spread<T>(f.scales, row));
+  // The code less its zero point, for a kernel that would rather scale its sums.
+  __device__ static uint32_t centre(uint32_t word, int r, Factors f, int row) {
+    return multiply_add<T>(word >> r / 2 * 8 & 0x000f000f << r % 2 * 4, powers_of_two<T>(kLift - r % 2 * 4), spread<T>(f.zeros, row));
   }
-  __device__ static uint32_t expand(uint32_t halves, Factors f, int row) { return expand_shifted(unsigned_bytes(halves), 0, f, row); }
+  __device__ static float2 scales_of_centred(Factors loaded, const Weights& w) {
+    const float2 scales = has_other_scales(w) ? unpack<Other>(loaded.scales) : unpack<T>(loaded.scales);
+    return {scales.x * (1 << kStillLow), scales.y * (1 << kStillLow)};
+  }
+
   __device__ static uint32_t expand(uint32_t word, int r, Factors f, int row) {
-#if MOE_X & 1
-    return word;
-#endif
-    return expand_shifted(word >> r / 2 * 8 & 0x000f000f << r % 2 * 4, r % 2 * 4, f, row);
+    return multiply<T>(centre(word, r, f, row), spread<T>(f.scales, row));
+  }
+  __device__ static uint32_t expand(uint32_t halves, Factors f, int row) {
+    return multiply<T>(multiply_add<T>(unsigned_bytes(halves), powers_of_two<T>(kLift), spread<T>(f.zeros, row)), spread<T>(f.scales, row));
   }
 };
 
@@ -92,7 +94,7 @@ struct Integer : FormatBase<T, kBits, 2> {
 template <class T>
 struct Fp8 : FormatBase<T, 8, 4> {
   static constexpr bool kHasBlocks = true;
-  static constexpr int kLeastGroup = 128;
+  static constexpr int kGroupInputs = 128;
   static constexpr float kSumScale = kIsBf16<T> ? 0x1p16f : 1.f;
 
   __device__ static Factors absent(const Weights&) { return {__float_as_uint(1.f)}; }
@@ -132,7 +134,7 @@ struct Mxfp4 : Fp4<T> {  // scales are at most 1: the row's scale holds the rest
 
 template <class T>
 struct Nvfp4 : Fp4<T> {
-  static constexpr int kLeastGroup = 16;
+  static constexpr int kGroupInputs = 16;
   static constexpr float kSumScale = 0x1p8f;  // scales reach 448
 
   __device__ static Factors factors(Factors loaded, const Weights&) {
@@ -142,13 +144,13 @@ struct Nvfp4 : Fp4<T> {
   }
 };
 
-// Calls `use` with the policy of a kind.
+// Calls `use` with the policy of some weights. Only at 4 bits does it pay to know that groups are large.
 template <class T, class Use>
-void with_format(Kind kind, Use use) {
-  switch (kind) {
+void with_format(const Weights& w, Use use) {
+  switch (w.kind) {
     case Kind::kDense: return use(Dense<T>{});
-    case Kind::kInt4: return use(Integer<T, 4>{});
-    case Kind::kInt8: return use(Integer<T, 8>{});
+    case Kind::kInt4: return w.group_shift < 7 ? use(Integer<T, 4, 32>{}) : use(Integer<T, 4, 128>{});
+    case Kind::kInt8: return use(Integer<T, 8, 32>{});
     case Kind::kFp8: return use(Fp8<T>{});
     case Kind::kMxfp4: return use(Mxfp4<T>{});
     case Kind::kNvfp4: return use(Nvfp4<T>{});
@@ -157,7 +159,12 @@ void with_format(Kind kind, Use use) {
 
 template <class Use>
 void with_format(const Projection& p, Use use) {
-  p.dtype == DType::kBf16 ? with_format<bf16>(p.w.kind, use) : with_format<half>(p.w.kind, use);
+#ifdef MOE_ONLY
+  if (p.w.kind == Kind::kMxfp4) return use(Mxfp4<bf16>{});
+  use(Integer<bf16, 4, 128>{});
+#else
+  p.dtype == DType::kBf16 ? with_format<bf16>(p.w, use) : with_format<half>(p.w, use);
+#endif
 }
 
 }  // namespace moe

@@ -1,6 +1,7 @@
-// From a slot to its expert, and from a number to the tile that it stands for.
+// From a slot to its expert, and from a tile to its run.
 #pragma once
 #include "launch.cuh"
+#include "numbers.cuh"
 
 namespace moe {
 
@@ -17,28 +18,8 @@ __device__ inline int expert_of(const Slots& s, int id) {
   return unsigned(id) < unsigned(s.experts) ? id : -1;
 }
 
-struct Tile {
-  int expert, strip, first_place;
-  int count;      // of tokens; 0 when there is no more work
-  bool is_alone;  // no other tile reads these weights
-};
-
-__device__ inline Run run_of(const Sorted& sorted, int ticket, int strips) {
-  if (ticket / strips >= sorted.max_tiles) return {};
-  const int4 run = __ldcg(reinterpret_cast<const int4*>(sorted.runs) + ticket / strips);
-  return {run.x, run.y, run.z, run.w};
-}
-
-// An expert's tickets take its tiles in turn, strip by strip, so those that share weights run together and meet them
-// in L2. Its places are dealt evenly among the tiles, in multiples of `grain`.
-__device__ inline Tile tile_of(Run run, int ticket, int strips, int capacity, int grain) {
-  const int local = ticket - run.first_tile * strips;
-  if (run.count <= capacity) return {run.expert, local, run.first_place, run.count, true};
-  const int tiles = ceil_div(run.count, capacity), grains = ceil_div(run.count, grain), index = local % tiles;
-  const int each = grains / tiles, extra = grains % tiles;
-  const int first = (index * each + min(index, extra)) * grain;
-  const int count = min((each + (index < extra)) * grain, run.count - first);
-  return {run.expert, local / tiles, run.first_place + first, count, false};
+__device__ inline Run run_of(const Sorted& sorted, int tile) {
+  return bits_as<Run>(__ldcg(reinterpret_cast<const int4*>(sorted.runs) + tile));
 }
 
 }  // namespace moe

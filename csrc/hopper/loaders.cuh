@@ -43,33 +43,41 @@ __device__ inline void write_terms(const Job& job, Tile tile, Terms& terms) {
     terms.tokens[32 * i + lane] = is_first(p) ? float2{inputs[i] * weights[i], 1.f} : float2{inputs[i], weights[i]};
 }
 
+// An expert's tickets take its tiles in turn, strip by strip, so those that share weights run together and meet them
+// in L2. Its places are dealt evenly among the tiles, in multiples of `grain`.
+__device__ inline Tile tile_of(const Job& job, int ticket, int grain) {
+  if (ticket / job.strips >= job.sorted.max_tiles) return {};
+  const Run run = run_of(job.sorted, ticket / job.strips);
+  const int local = ticket - run.first_tile * job.strips;
+  if (run.count <= job.sorted.capacity) return {run.expert, local, run.first_place, run.count, true};
+  const int tiles = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain), index = local % tiles;
+  const int each = grains / tiles, extra = grains % tiles;
+  const int first = (index * each + min(index, extra)) * grain;
+  const int count = min((each + (index < extra)) * grain, run.count - first);
+  return {run.expert, local / tiles, run.first_place + first, count, false};
+}
+
 // Tickets come from a counter, so tiles that share weights start together and meet them in L2. In a fixed rotation the
 // blocks would drift apart. A ticket is drawn as late as its two trips to L2 allow, which keeps the blocks' loads even.
 template <class Product>
 __device__ inline void deal_tiles(const Job& job) {
-  constexpr int kLeadSteps = 4;
-  const int lane = threadIdx.x % 32, each = job.plan.strips_per_ticket, per_tile = ceil_div(job.strips, each);
-  const int grain = min(Product::kGrain, job.sorted.capacity);
-  Turn turn;
-  for (int ticket = blockIdx.x, parity = 0;; parity ^= 1) {
-    Tile tile = tile_of(run_of(job.sorted, ticket, per_tile), ticket, per_tile, job.sorted.capacity, grain);
-    tile.strip = tile.count ? tile.strip * each : 0;
-    const int end = min(tile.strip + each, job.strips);
-    for (int cue = max((end - tile.strip) * job.steps - kLeadSteps, 0); tile.strip < end; ++tile.strip, ++turn.count) {
-      Entry& entry = turn.entry();
-      entry.done.wait(turn.parity() ^ 1);
-      if (lane == 0) entry.tile = tile, entry.cue = cue, entry.listed.arrive();
-      if (tile.count == 0) return;
-      cue -= job.steps;
+  const int lane = threadIdx.x % 32, grain = min(Product::kGrain, job.sorted.capacity);
+  int ticket = blockIdx.x;
+  for (Turn turn;; ++turn.count) {
+    const Tile tile = tile_of(job, ticket, grain);
+    Entry& entry = turn.entry();
+    entry.done.wait(turn.parity() ^ 1);
+    if (lane == 0) entry.tile = tile, entry.listed.arrive();
+    if (tile.count == 0) return;
 
-      if (Product::kScalesTokensLast) wait_for_previous_kernel();
-      if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
-      if (job.plan.saved)
-        for (int i = lane; i < tile.count; i += 32) entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
-      if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
-      entry.has_terms.arrive();
-    }
-    header->cued.wait(parity);
+    if (Product::kScalesTokensLast) wait_for_previous_kernel();
+    if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
+    if (job.plan.saved)
+      for (int i = lane; i < tile.count; i += 32) entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
+    if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
+    entry.has_terms.arrive();
+
+    header->cued.wait(turn.count % 2);
     if (lane == 0) ticket = gridDim.x + atomicAdd(job.sorted.tickets + !is_first(job.p), 1);
     ticket = __shfl_sync(kAllLanes, ticket, 0);
   }
@@ -84,12 +92,11 @@ __device__ inline void load_weights(const Job& job) {
   constexpr int kBoxBytes = Product::kRowBytes * kTileRows / 2;
   const int bytes = 2 * (kBoxBytes + has_scales * scale_bytes + has_zeros * zero_bytes);
   Ring ring{job};
-  for_each_tile([&](Tile tile, Turn turn) {
-    const int cue = turn.entry().cue;
+  for_each_tile([&](Tile tile, Turn) {
     __syncwarp();
     for (int step = 0; step < job.steps; ++step, ring.advance()) {
       if (threadIdx.x % 32) continue;
-      if (step == cue) header->cued.arrive();
+      if (step == job.cue) header->cued.arrive();
       ring.wait_until_empty();
       ring.full().arrive_expecting(bytes);
 #pragma unroll
@@ -110,50 +117,66 @@ __device__ inline void load_weights(const Job& job) {
 
 __device__ const float kNoScale = 1.f;
 
-// Rows past a tile's last token are not loaded. Whatever lies there reaches only sums that are never stored.
+// Zero, for aligned pointers, but ptxas must have them all to know. It would otherwise form them one by one in the same
+// registers, and each copy would wait until the last had read those. That takes longer than a wide tile's products.
+template <class Value, int kCount>
+__device__ inline uint32_t after_forming(const Value* const (&pointers)[kCount]) {
+  uint32_t bits = 0;
+  for (const Value* pointer : pointers) bits |= reinterpret_cast<uintptr_t>(pointer);
+  return bits % alignof(Value);
+}
+
+// Rows past a tile's last token are zeros, or leftovers that reach only sums that are never stored.
 template <class Product>
 __device__ inline void gather_tokens(const Job& job) {
-  constexpr int kRowsAtOnce = kGatherThreads / 8, kRowsEach = kMaxTokens / kRowsAtOnce;
+  constexpr int kRowsAtOnce = kGatherThreads / 8, kRowsEach = kMaxTokens / kRowsAtOnce, kStepVectors = 8 * Product::kPanels;
   const Weights& w = job.p.w;
   const Scales& scales = job.plan.input_scales;
-  const int thread = threadIdx.x % kGatherThreads, row = thread / 8;
-  const unsigned vectors = w.columns * sizeof(typename Product::Input) / 16;
+  const unsigned thread = threadIdx.x % kGatherThreads, vectors = w.columns * sizeof(typename Product::Input) / 16;
+  const int row = thread / 8;
+  const float* weight_scales = w.group_scales ? reinterpret_cast<const float*>(w.group_scales) : &kNoScale;
   Ring ring{job};
   wait_for_previous_kernel();
   for_each_tile([&](Tile tile, Turn) {
-    unsigned sources[kRowsEach] = {}, scale_sources[2];
+    unsigned sources[kRowsEach] = {}, token_scales[2], weight_scale = 0;
 #pragma unroll
     for (int i = 0; i < kRowsEach; ++i)
       if (i * kRowsAtOnce < tile.count) sources[i] = source_of(job, tile, row + i * kRowsAtOnce);
-    const float* block_scales = &kNoScale;
     if constexpr (Product::kScalesEachStep)
-      for (int i = 0; i < 2; ++i) scale_sources[i] = source_of(job, tile, thread + i * kGatherThreads) * scales.row_stride;
+      for (int i = 0; i < 2; ++i) token_scales[i] = source_of(job, tile, thread + i * kGatherThreads) * scales.row_stride;
+    for (unsigned& source : sources) source = source * vectors + thread % 8;
     if (Product::kHasBlocks && w.group_scales) {
       const int block = min(row_of(job.p, tile.strip, thread % 8 * 8, row % 2), w.rows - 1) / kBlockRows;
-      block_scales = reinterpret_cast<const float*>(w.group_scales) +
-                     (size_t(tile.expert) * ceil_div(w.rows, kBlockRows) + block) * w.groups;
+      weight_scale = (tile.expert * ceil_div(w.rows, kBlockRows) + block) * w.groups;
     }
 
-    for (int step = 0; step < job.steps; ++step, ring.advance()) {
+    for (unsigned vector = 0; vector < vectors; vector += kStepVectors, ring.advance()) {
       ring.wait_until_empty();
+      BlockScales& staged = ring.block_scales();
+      if constexpr (Product::kScalesEachStep) {
+        const float* const from[] = {scales.data + token_scales[0], scales.data + token_scales[1], weight_scales + weight_scale};
+        copy_float(staged.tokens + thread + after_forming(from), from[0]);
+        copy_float(staged.tokens + thread + kGatherThreads, from[1]);
+        if (row < 2) copy_float(staged.weights[0] + thread, from[2]);
+        for (unsigned& index : token_scales) index += scales.group_stride;
+      } else if (Product::kHasBlocks && row < 2) {
+        copy_float(staged.weights[0] + thread, weight_scales + weight_scale);
+      }
+      weight_scale += w.group_scales != nullptr;
 #pragma unroll
-      for (int panel = 0; panel < Product::kPanels; ++panel) {
-        const unsigned vector = (step * Product::kPanels + panel) * 8 + thread % 8;
-        const char* from = job.p.input + 16 * (vector < vectors ? vector : 0);
-        const uint32_t to = address_of(Product::panel(ring, panel)) + row * kPanelBytes + (thread % 8 ^ row) * 16;
+      for (int first = 0; first < kRowsEach; first += 4) {
+        if (first && first * kRowsAtOnce >= tile.count) break;
+        const uint4* from[4];
+        for (int i = 0; i < 4; ++i) from[i] = reinterpret_cast<const uint4*>(job.p.input) + (sources[first + i] + vector);
 #pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) {
-          if (i % 4 == 0 && i * kRowsAtOnce >= tile.count) break;
-          const char* source = row_at(from, sources[i], 16 * vectors);
-          if (i * kRowsAtOnce < tile.count - row) copy_vector(to + i * kRowsAtOnce * kPanelBytes, source, vector < vectors ? 16 : 0);
+        for (int j = 0; j < 4 * Product::kPanels; ++j) {
+          const int i = first + j / Product::kPanels, panel = j % Product::kPanels;
+          const uint32_t to = address_of(Product::panel(ring, panel)) + row * kPanelBytes + (thread % 8 ^ row) * 16;
+          const int tokens = vector + 8 * panel + thread % 8 < vectors ? tile.count - row : 0;
+          if (i == 2 && tile.count <= 2 * kRowsAtOnce) break;
+          copy_vector(to + i * kRowsAtOnce * kPanelBytes + (j ? 0 : after_forming(from)), from[i - first] + 8 * panel, i * kRowsAtOnce < tokens);
         }
       }
-      if constexpr (Product::kScalesEachStep)
-        for (int i = 0; i < 2; ++i)
-          if (const int token = thread + i * kGatherThreads; token < tile.count)
-            copy_float(ring.block_scales().tokens + token, scales.data + (scale_sources[i] + step * scales.group_stride));
-      if (Product::kHasBlocks && row < 2)
-        copy_float(&ring.block_scales().weights[row][thread % 8], block_scales + (w.group_scales ? step : 0));
       ring.full().arrive_after_copies();
     }
   });

@@ -22,6 +22,7 @@ struct Job {
   Sorted sorted;
   HopperPlan plan;
   int strips, steps;
+  int cue;  // the step at which the next ticket is drawn
   int stages, stage_bytes;
   int groups_per_step;
   int scales_offset, zeros_offset;  // in a stage, which starts with the weights and the tokens' panels
@@ -34,6 +35,12 @@ __device__ inline int row_of(const Projection& p, int strip, int quad, int pair)
   return has_halves(p) ? 2 * quad + pair * (p.w.rows / 2) : 4 * quad + 2 * pair;
 }
 
+struct Tile {
+  int expert, strip, first_place;
+  int count;      // of tokens; 0 when there is no more work
+  bool is_alone;  // no other tile reads these weights
+};
+
 // What the epilogue makes of a sum: (sum * row scale * token.x + bias) * token.y.
 struct Terms {
   float4 scales[kQuads], biases[kQuads];
@@ -44,7 +51,6 @@ struct Terms {
 
 struct Entry {
   Tile tile;
-  int cue;  // the step at which the next ticket is to be drawn
   Barrier listed, has_terms, done;
   Terms terms;
 };

@@ -94,7 +94,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
 #pragma unroll
     for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
     for (int step = 0; step < ring.job.steps; ++step, ring.advance()) {
-      ring.wait_until_full();
+      if (!(MOE_X & 1) || kWidth != kUpright || step == 0) ring.wait_until_full();
       const BlockScales& scales = ring.block_scales();
       if constexpr (kWidth == kUpright) {
         const float of_tokens[] = {scales.tokens[16 * warp + lane / 4], scales.tokens[16 * warp + lane / 4 + 8]};
@@ -105,6 +105,10 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
 #pragma unroll
           for (int i = 0; i < 4; ++i) factors[i] = __fmul_rn(scales.weights[pair][i / 2 * 4], of_tokens[i % 2]);
           pin<4>(factors);
+          if (MOE_X & 1 && pair == 0 && step + 1 < ring.job.steps) {
+            Ring next = ring;
+            next.advance(), next.wait_until_full();
+          }
           wait_for_products<0>();
           pin<64>(parts[0]);
           if (pair) ring.empty().arrive_as_warp();
@@ -133,12 +137,13 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
 };
 
 // Weight-only formats. Codes become 16-bit floats in registers, a part of 32 inputs at a time, while the last part
-// multiplies. Scales change every kGroupInputs, at the most.
-template <class Format, int kGroupInputs>
+// multiplies.
+template <class Format>
 struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Format::kBits, 2> {
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
   static constexpr int kScaleBytes = kHasBlocks ? 0 : Format::kScaleBytes;
+  static constexpr int kGroupInputs = Format::kGroupInputs;
   static constexpr float kSumScale = Format::kSumScale;
 
   // A thread's quad of rows in one stage.

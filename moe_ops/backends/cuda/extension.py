@@ -15,6 +15,7 @@ _PACKAGE = __name__.rsplit(".", 3)[0]
 class Device(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
+    shared_bytes: int  # the most that a block can have
     overlaps: bool  # whether the code that it runs lets a kernel start before the last one has ended
 
 
@@ -46,7 +47,8 @@ def describe(device: torch.device) -> Device | str:
     if reason is None:
         try:
             with torch.cuda.device(device):
-                return Device((gpu.major, gpu.minor), gpu.multi_processor_count, library().compiled_architecture() >= 90)
+                overlaps = library().compiled_architecture() >= 90
+            return Device((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin, overlaps)
         except RuntimeError as error:
             reason = f"the CUDA extension does not run on {gpu.name}: {error}"
     _warn(reason)

@@ -10,7 +10,6 @@ from .extension import device_of, library
 from .records import DTYPES, KINDS, Addresses, Projection, Record, Scratch, Sorted, address, as_plan, tokens_per_expert
 
 _SCHEMES = {"": 0, "static": 1, "token": 2, "tensor": 2, "group": 3}  # a scale for each token does no worse than one
-_TILE_ROWS = 256
 DEBUG = [2, 2]
 
 
@@ -30,10 +29,6 @@ def capacity_for(call: ExpertsCall) -> int:
     """Room for a popular expert's tokens. Less room leaves more stages, and so more weights in flight."""
     likely = min(len(call.topk_ids), 2.5 * tokens_per_expert(call) + 8)
     return next((capacity for capacity in (16, 32, 64) if likely <= capacity), 128)
-
-
-def strips_per_ticket(call: ExpertsCall, p: Projection) -> int:
-    return 1
 
 
 def rounding_of(call: ExpertsCall, weight: Weight) -> str:
@@ -71,7 +66,6 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     first = Projection(call, True, call.weight_on_input)
     second = Projection(call, False, not call.weight_on_input and not weighs_last)
     blocks = device_of(call.hidden_states).multiprocessors
-    grids = [(blocks, strips_per_ticket(call, p)) for p in (first, second)]
 
     order = Sorted(call, capacity_for(call), scratch)
     x8 = Rounded(rounding_of(call, call.w1), tokens, hidden, scratch, by_group=False)
@@ -88,12 +82,12 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
         if x8.scheme:
             kernels.quantize((at.x, dtype), count, hidden, kinds[0], base + x8.codes, x_scales, True, at.queue)
         projection = first.record(call.w1, base + x8.codes if x8.scheme else at.x, base + h)
-        plan = (*grids[0], x_scales, h_scales if is_fused else unscaled, at.saved, debug[0])
+        plan = (blocks, x_scales, h_scales if is_fused else unscaled, at.saved, debug[0])
         kernels.hopper_project(projection, tiles, plan, at.queue)
         if h8.scheme and not is_fused:
             kernels.quantize((base + h, dtype), count * top_k, width, kinds[1], base + h8.codes, h_scales, False, at.queue)
         projection = second.record(call.w2, base + (h8.codes if h8.scheme else h), at.out if call.batches else base + y)
-        kernels.hopper_project(projection, tiles, (*grids[1], h_scales, unscaled, 0, debug[1]), at.queue)
+        kernels.hopper_project(projection, tiles, (blocks, h_scales, unscaled, 0, debug[1]), at.queue)
         if not call.batches:
             kernels.combine((base + y, dtype), hidden, at.slots, base + order.places, weighs_last, at.out, at.queue)
 

@@ -50,8 +50,8 @@ def _layout_problem(weight: Weight) -> str | None:
     pitches = [stride * values.element_size() for stride in values.stride()[:2]]
     if any(number % 16 or number == 0 for number in (values.data_ptr(), *pitches)):
         return "has rows that do not start at distinct multiples of 16 bytes"
-    if pitches[1] >= 2**31:
-        return "has rows that lie 2 GiB apart"
+    if pitches[1] >= 2**22 or values.shape[1] >= 2**20:
+        return "has rows that lie 4 MiB apart, or a million of them"
     for name in ("scale", "zp", "global_scale", "bias"):
         tensor = getattr(weight, name)
         is_read_in_vectors = name in ("scale", "zp") and not weight.format.block_rows

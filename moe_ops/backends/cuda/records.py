@@ -46,6 +46,7 @@ class Projection:
         weight = call.w1 if is_first else call.w2
         format, values = weight.format, weight.values
         self.rows, self.columns = values.shape[1], call.hidden_size if is_first else call.intermediate_size
+        self.is_first = is_first
         self.bits = 4 if format.is_packed else 8 * values.element_size()
         self.has_groups = bool(format.group_size)
         self.layout = (

@@ -1,12 +1,12 @@
 // Picks the Hopper kernel for a format, describes the weights to TMA, and divides shared memory into stages.
+#pragma once
 #include <algorithm>
 
 #include "kernel.cuh"
 
 namespace moe {
-namespace {
 
-constexpr int kSharedBytes = 227 << 10;
+constexpr int kSharedBytes = 227 << 10, kLeadSteps = 4;
 
 template <int kRank>
 CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
@@ -37,7 +37,7 @@ CUtensorMap describe_values(const Projection& p, int debug) {
                      Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, debug & 4 ? 2 : 3);
 }
 
-CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
+inline CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
   const cuuint64_t rows = w.rows, groups = w.groups;
   return describe<3>(data, element_bytes, {rows, groups, cuuint64_t(w.experts)},
                      {rows * element_bytes, groups * rows * element_bytes}, {kTileRows / 2, groups_per_step, 1},
@@ -53,6 +53,7 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   Job job{describe_values<Product>(p, plan.debug), {}, {}, p, sorted, plan};
   job.strips = ceil_div(w.rows, kTileRows);
   job.steps = ceil_div(w.columns, Product::kStepInputs);
+  job.cue = std::max(job.steps - kLeadSteps, 0);
   job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
   job.has_terms = w.row_scales || w.bias.data || p.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
 
@@ -73,19 +74,19 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   launch(kernel, plan.blocks, kThreads, sizeof(Header) + job.stages * job.stage_bytes, queue, job);
 }
 
-}  // namespace
-
-void hopper_project(Projection p, Sorted sorted, HopperPlan plan, Queue queue) {
-#ifdef MOE_ONLY
-  return project<Expanded<Integer<bf16, 4>, 128>>(p, sorted, plan, queue);
+template <class T>
+void project_in(const Projection& p, const Sorted& sorted, const HopperPlan& plan, Queue queue) {
+#ifdef MOE_PRODUCT
+  using I4 = Expanded<Integer<bf16, 4, 128>>;
+  using F8 = Blockwise<bf16>;
+  using B16 = Plain<bf16, bf16>;
+  project<MOE_PRODUCT>(p, sorted, plan, queue);
 #else
-  with_format(p, [&](auto format) {
+  with_format<T>(p.w, [&](auto format) {
     using Format = decltype(format);
-    using T = typename Format::T;
     const Scheme scheme = plan.input_scales.scheme;
     if constexpr (Format::kBits == 16) project<Plain<T, T>>(p, sorted, plan, queue);
-    else if (scheme == Scheme::kNone && Format::kHasZeros && p.w.group_shift >= 7) project<Expanded<Format, Format::kHasZeros ? 128 : Format::kLeastGroup>>(p, sorted, plan, queue);
-    else if (scheme == Scheme::kNone) project<Expanded<Format, Format::kLeastGroup>>(p, sorted, plan, queue);
+    else if (scheme == Scheme::kNone) project<Expanded<Format>>(p, sorted, plan, queue);
     else if (p.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(p, sorted, plan, queue);
     else if (scheme == Scheme::kGroup || p.w.group_scales) project<Blockwise<T>>(p, sorted, plan, queue);
     else project<Plain<T, fp8>>(p, sorted, plan, queue);
