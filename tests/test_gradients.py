@@ -129,6 +129,18 @@ def test_gradients_over_several_tiles(trainer):
     check(make_case(trainer, tokens=150, experts=2, hidden=288, intermediate=160, bias=True))
 
 
+def test_gradients_of_an_expert_with_more_than_one_band_of_tiles(trainer):
+    case = make_case(trainer, dtype=FP32, tokens=2400, experts=2, top_k=1, hidden=72, intermediate=8)
+    case.ids[:, 0] = torch.arange(2400) % 20 > 0
+    check(case)
+
+
+def test_gradients_of_experts_wide_enough_to_gather_first(trainer):
+    case = make_case(trainer, tokens=5, experts=2, hidden=16, intermediate=4096)
+    case.ids[0, 0] = -1
+    check(case, ["w1", "w2"])
+
+
 @pytest.mark.parametrize("hidden", [296, 295], ids=["copied in bulk", "unaligned"])
 def test_one_experts_nan_stays_out_of_its_neighbours_gradients(trainer, hidden):
     """A step of the sum over an expert's rows runs on into the next expert's."""
@@ -147,11 +159,11 @@ def test_gradients_at_each_tile_height(format, tokens):
     check(make_case(Backend("auto", "cuda"), format, tokens=tokens, hidden=2304, intermediate=1280, chunk_size=2000))
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", [*FORMATS[1:], "fp8-b128x128"])
 def test_frozen_quantised_weights_pass_gradients_on(trainer, format):
-    dtype = FP16 if FORMATS.index(format) % 2 else BF16
+    dtype = FP16 if len(format) % 2 else BF16
     case = make_case(trainer, format, dtype, tokens=3, experts=2, hidden=160, intermediate=96)
-    rounds_inputs = trainer.name == "auto" and format.startswith(("fp8-", "int8-token"))
+    rounds_inputs = trainer.name != "torch" and format.endswith(("-static", "-tensor", "-token", "-group"))
     assert list(check(case, tolerance=0.25 if rounds_inputs else None)) == ["x", "weights"]
 
 

@@ -45,7 +45,7 @@ def _project_back(
     BLOCKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    expert, first, end, block = find_tile(table, BLOCKS)
+    expert, first, end, block = find_tile(table, BLOCKS, TILE.block_m)
     if first >= end:
         return
     places = first + tl.arange(0, TILE.block_m)

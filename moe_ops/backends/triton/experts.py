@@ -54,7 +54,8 @@ def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None,
         return cpu.grouped_mm(x, weight, offsets, order, top_k)
     rows, (experts, outputs) = x.shape[0] * top_k, weight.values.shape[:2]
     projection = Projection(weight.format, outputs, x.shape[1], x.element_size())
-    tile = tiles.choose_tile(projection, tiles.tile_height(rows, experts), describe_device(x.device))
+    device = describe_device(x.device)
+    tile = tiles.choose_tile(projection, tiles.forward_height(rows, experts, projection, device), device)
     out = x.new_zeros(rows, outputs)
     project(x, weight, out, list_tiles(offsets, rows, tile.block_m), tile, order, 0 if order is None else top_k)
     return out
@@ -67,7 +68,8 @@ def _global_experts(call: ExpertsCall) -> int:
 def _describe(call: ExpertsCall) -> Layer:
     first = Projection(call.w1.format, call.w1.values.shape[1], call.hidden_size, call.dtype.itemsize)
     second = Projection(call.w2.format, call.hidden_size, call.intermediate_size, call.dtype.itemsize)
-    height = tiles.tile_height(call.topk_ids.numel(), max(_global_experts(call), 1))
+    device = describe_device(call.hidden_states.device)
+    height = tiles.forward_height(call.topk_ids.numel(), max(_global_experts(call), 1), second, device)
     return Layer(first, second, tiles.INVARIANT_HEIGHT if call.batch_invariant else height)
 
 

@@ -11,7 +11,12 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
+from .sums import combine
 from .tiles import choose_outer_tile
+
+# Gathering in the loop is about a tenth slower than copying in bulk. When the other operand has this many columns,
+# that costs more than a pass that gathers first.
+_GATHER_FIRST = 4096
 
 
 def sum_outer_products(
@@ -23,14 +28,14 @@ def sum_outer_products(
     a, b, order = map(dense, (right, left, right_order) if is_swapped else (left, right, left_order))
     if len(b) == 0:
         return out.zero_()
-    tile = choose_outer_tile(len(b) // experts, a.element_size(), describe_device(a.device))
+    tile = choose_outer_tile(a.element_size(), describe_device(a.device))
     bulk_a = bulk_b = bulk_out = None
     if can_copy_in_bulk(a, b, out):
+        if order is not None and b.shape[1] >= _GATHER_FIRST:
+            a, order = combine(a, (order // top_k)[:, None], None), None
         bulk_a = create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if order is None else None
         bulk_b = create_ragged_descriptor(b, [tile.block_k, tile.block_n])
-        sides = (
-            [tile.block_n // tile.pieces, tile.block_m] if is_swapped else [tile.block_m, tile.block_n // tile.pieces]
-        )
+        sides = [tile.block_n // 2, tile.block_m] if is_swapped else [tile.block_m, tile.block_n // 2]
         bulk_out = TensorDescriptor.from_tensor(out, [1, *sides])
     programs = cdiv(cdiv(a.shape[1], tile.block_m) * cdiv(b.shape[1], tile.block_n), tile.run)
     tensors = a, b, out, bulk_a, bulk_b, bulk_out, dense(offsets), order
@@ -64,6 +69,7 @@ def _sum_outer(
     steps = tl.maximum((count + TILE.block_k - 1) // TILE.block_k, 1)
 
     # Slots are read a step ahead. Read in the step that uses them, they would take half of the pipeline's stages.
+    # They are also read before that step's rows, or they would queue behind them.
     within = tl.arange(0, TILE.block_k)
     slots = within if order is None else tl.load(order + start + within, within < count, 0)
     first = 0
@@ -74,19 +80,20 @@ def _sum_outer(
         row, column = (top + band % height) * TILE.block_m, band // height * TILE.block_n
         places = start + first + within
         sources = places if order is None else slots.to(tl.uint32) // TOP_K
+        is_last = first + TILE.block_k >= count
+        following = tl.where(is_last, 0, first + TILE.block_k)
+        if order is not None:
+            slots = tl.load(order + start + following + within, following + within < count, 0)
         lefts = _load(a, bulk_a, sources, start, count, first, row, HEIGHT, TILE.block_m)
         rights = _load(b, bulk_b, places, start, count, first, column, WIDTH, TILE.block_n)
-        is_last = first + TILE.block_k >= count
-        first = tl.where(is_last, 0, first + TILE.block_k)
+        first = following
         tile += tl.where(is_last, PROGRAMS, 0)
-        if order is not None:
-            slots = tl.load(order + start + first + within, first + within < count, 0)
         total = tl.dot(lefts.T, rights, total, input_precision="ieee")
         if is_last:
             # In halves, which leaves shared memory for one more stage.
             result = total.to(out.dtype.element_ty).reshape(TILE.block_m, 2, TILE.block_n // 2)
-            halves = result.permute(0, 2, 1).split() if TILE.pieces == 2 else (total.to(out.dtype.element_ty),)
-            for i in tl.static_range(len(halves)):
+            halves = result.permute(0, 2, 1).split()
+            for i in tl.static_range(2):
                 if SWAPPED:
                     _store(out, bulk_out, halves[i].T, expert, column + i * TILE.block_n // 2, row, WIDTH, HEIGHT)
                 else:

@@ -51,7 +51,7 @@ def project(
     x, x_scale = dense(x), None
     stack, layout = describe_weight(weight, x.shape[1])
     projection = Projection(weight.format, layout.rows, layout.columns, x.element_size())
-    if rounds_inputs(projection, tile.block_m, describe_device(x.device)):
+    if rounds_inputs(projection, describe_device(x.device)):
         x, x_scale = round_inputs(x, weight)
     gated = activation is not None and activation.is_gated
     width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
@@ -88,7 +88,7 @@ def _project(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    expert, first, end, block = find_tile(table, S.blocks)
+    expert, first, end, block = find_tile(table, S.blocks, TILE.block_m)
     if first >= end:
         return
     places = first + tl.arange(0, TILE.block_m)

@@ -3,8 +3,9 @@
 Each expert has a program, which reads all the ids twice: first to count the slots that come before its own, then to
 place its own. One more program takes the skipped slots.
 
-A table row is (expert, first row, end of the expert's rows). An expert's tiles start at an index that depends only on
-its own offset, so no program waits for another. That leaves some rows of the table empty.
+An expert's tiles form bands of up to sixteen. A table row is (expert, the band's first row, end of the expert's rows,
+rank in the band). An expert's tiles start at an index that depends only on its own offset, so no program waits for
+another. That leaves some rows of the table empty.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 from .launch import dense, launch
 
 BLOCK, NUM_WARPS = 4096, 8
+_BAND = tl.constexpr(16)
 
 
 class Sorted(NamedTuple):
@@ -35,7 +37,7 @@ def sort_slots(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None, bl
     slots = topk_ids.numel()
     shapes = (slots,), topk_ids.shape, (num_experts + 1,)
     order, places, offsets = (topk_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    table = order.new_empty(_table_rows(slots, num_experts, block_m), 3) if block_m else None
+    table = order.new_empty(_table_rows(slots, num_experts, block_m), 4) if block_m else None
     known = 0 if expert_map is None else expert_map.shape[0]
     tensors = dense(topk_ids), dense(expert_map), order, places, offsets, table
     launch(_sort, num_experts + 1, *tensors, slots, num_experts, known, block_m, BLOCK, num_warps=NUM_WARPS)
@@ -45,7 +47,7 @@ def sort_slots(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None, bl
 def list_tiles(offsets: Tensor, rows: int, block_m: int) -> Tensor:
     """The table for offsets that came from the caller. Whatever they hold, no tile leaves the first `rows` rows."""
     experts = offsets.shape[0] - 1
-    table = offsets.new_zeros(_table_rows(rows, experts, block_m), 3)
+    table = offsets.new_zeros(_table_rows(rows, experts, block_m), 4)
     launch(_list_tiles, experts, dense(offsets), table, rows, block_m, num_warps=1)
     return table
 
@@ -55,14 +57,17 @@ def _table_rows(rows: int, experts: int, block_m: int) -> int:
 
 
 @triton.jit
-def find_tile(table: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A product's expert, first row, end row and block of columns. Eight tiles advance together, to share L2."""
-    program = tl.program_id(0)
-    first_tile = program // (8 * BLOCKS) * 8
-    tiles = tl.minimum(tl.num_programs(0) // BLOCKS - first_tile, 8)
-    within = program % (8 * BLOCKS)
-    row = table + 3 * (first_tile + within % tiles)
-    return tl.load(row).to(tl.int64), tl.load(row + 1), tl.load(row + 2), within // tiles
+def find_tile(table: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A product's expert, first row, end row and block of columns. There is no work unless first < end.
+
+    The tiles of a band cross the columns together, so that all but one find their weights in L2.
+    """
+    row = table + 4 * (tl.program_id(0) // BLOCKS)
+    top, end, rank = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+    tiles = tl.maximum(tl.minimum((end - top + BLOCK_M - 1) // BLOCK_M, _BAND), 1)
+    within = rank * BLOCKS + tl.program_id(0) % BLOCKS
+    first = tl.where(rank < tiles, top + within % tiles * BLOCK_M, end)
+    return tl.load(row).to(tl.int64), first, end, within // tiles
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_experts", "known", "block_m"])
@@ -140,6 +145,8 @@ def _write_tiles(
     first = _first_tile(expert, start, block_m)
     for block in range(first, stop, 128):
         tiles = block + tl.arange(0, 128)
-        tl.store(table + 3 * tiles, expert, tiles < stop)
-        tl.store(table + 3 * tiles + 1, start + (tiles - first) * block_m, tiles < stop)
-        tl.store(table + 3 * tiles + 2, end, tiles < stop)
+        ranks = (tiles - first) % _BAND
+        tl.store(table + 4 * tiles, expert, tiles < stop)
+        tl.store(table + 4 * tiles + 1, start + (tiles - first - ranks) * block_m, tiles < stop)
+        tl.store(table + 4 * tiles + 2, end, tiles < stop)
+        tl.store(table + 4 * tiles + 3, ranks, tiles < stop)

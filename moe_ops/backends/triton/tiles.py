@@ -11,7 +11,7 @@ from ...contract import Format
 
 # Each tile height serves up to this many slots an expert, on average. Popular experts get about twice the average,
 # and an expert that spills into a second tile has its weights read again.
-HEIGHTS = {16: 6, 32: 14, 64: 64, 128: math.inf}
+HEIGHTS = {16: 6, 32: 14, 64: 56, 128: math.inf}
 INVARIANT_HEIGHT = 64  # a compromise between one token and many
 INPUT_GROUP = 128  # inputs that share a scale in the "group" scheme
 
@@ -51,7 +51,6 @@ class OuterTile(NamedTuple):
     num_warps: int
     num_stages: int
     run: int = 1  # tiles that one program computes
-    pieces: int = 2
 
 
 class Tiles(NamedTuple):
@@ -61,6 +60,13 @@ class Tiles(NamedTuple):
 
 def tile_height(slots: int, experts: int) -> int:
     return next(height for height, most in HEIGHTS.items() if slots <= most * experts)
+
+
+def forward_height(slots: int, experts: int, second: Projection, device: Device) -> int:
+    """A tall FP8 tile takes all of a multiprocessor's registers, so nothing hides the start and end of a short sum."""
+    height = tile_height(slots, experts)
+    is_short_fp8 = second.format.kind == "fp8" and second.inputs <= 2048 and rounds_inputs(second, device)
+    return min(height, 64) if is_short_fp8 else height
 
 
 def layer_key(layer: Layer, device: Device) -> str:
@@ -90,20 +96,22 @@ def list_tiles(layer: Layer, device: Device) -> list[Tiles]:
     return list(dict.fromkeys(found))
 
 
-def rounds_inputs(projection: Projection, block_m: int, device: Device) -> bool:
-    """Whether a product runs in 8 bits. With the lowest tiles, rounding costs a launch and saves nothing."""
+def rounds_inputs(projection: Projection, device: Device) -> bool:
+    """Whether a product runs in 8 bits. Even for a few tokens, that is faster than expanding the weights."""
     format = projection.format
-    if not format.activations or block_m == min(HEIGHTS) or format.group_size % 32:
+    if not format.activations or format.group_size % 32:
         return False
     return device.capability >= 89 if format.kind == "fp8" else device.capability >= 80 or device.capability == 0
 
 
 def choose_tile(projection: Projection, block_m: int, device: Device) -> Tile:
-    is_rounded = rounds_inputs(projection, block_m, device)
+    is_rounded = rounds_inputs(projection, device)
     if not is_rounded and (projection.itemsize == 4 or 0 < device.capability < 80):
         tile = Tile(block_m, 64, 32, 4, 2)  # no tensor cores: each thread holds its operands in registers
-    elif is_rounded:
-        tile = Tile(block_m, 128, 128, 4, 3, block_m < 64)
+    elif is_rounded:  # a stage that a short sum never fills would only keep other programs off the multiprocessor
+        tile = Tile(block_m, 128, 128, 4, 3 if projection.inputs > 256 else 2, block_m < 64)
+    elif projection.format.kind != "dense" and block_m == 16:
+        tile = Tile(block_m, 64, 128, 4, 4, True)
     elif projection.format.kind != "dense":
         tile = Tile(block_m, 128, 128 if block_m < 64 else 64, 4, 3, True)
     elif block_m < 64:
@@ -122,7 +130,7 @@ def choose_back_tile(projection: Projection, block_m: int, device: Device) -> Ti
     return choose_tile(transposed, block_m, device)._replace(weights_first=False)
 
 
-def choose_outer_tile(rows_for_expert: int, itemsize: int, device: Device) -> OuterTile:
+def choose_outer_tile(itemsize: int, device: Device) -> OuterTile:
     if itemsize == 4 or 0 < device.capability < 80:
         return OuterTile(64, 64, 16, 4, 2)
     if device.capability < 90 or device.shared_memory < 200 * 1024:
@@ -132,7 +140,7 @@ def choose_outer_tile(rows_for_expert: int, itemsize: int, device: Device) -> Ou
 
 def shared_memory(tile: Tile, projection: Projection, device: Device) -> int:
     """An upper bound on the bytes that a product takes: its pipeline's stages, and one tile of expanded weights."""
-    format, is_rounded = projection.format, rounds_inputs(projection, tile.block_m, device)
+    format, is_rounded = projection.format, rounds_inputs(projection, device)
     input_size = 1 if is_rounded else projection.itemsize
     weight_size = projection.itemsize if format.kind == "dense" else 0.5 if format.is_packed else 1
     stage = tile.block_k * (tile.block_m * input_size + tile.block_n * weight_size)
@@ -146,7 +154,7 @@ def shared_memory(tile: Tile, projection: Projection, device: Device) -> int:
 def _fit(tile: Tile, projection: Projection, device: Device) -> Tile:
     """Shrink a tile to the format's groups, to the registers and to shared memory."""
     sums = 1
-    if rounds_inputs(projection, tile.block_m, device):  # a step lies within one group of inputs and of weights
+    if rounds_inputs(projection, device):  # a step lies within one group of inputs and of weights
         tile = tile._replace(block_k=math.gcd(tile.block_k, INPUT_GROUP, projection.format.group_size))
         sums = 2 if projection.format.kind == "fp8" else 1  # each step is summed apart
     while tile.block_m * tile.block_n * sums > 128 * 256:
