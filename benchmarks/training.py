@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import multiprocessing
 import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -19,9 +20,9 @@ import torch
 from torch import Tensor
 
 import moe_ops
-from moe_ops.cli import positive, timing
+from moe_ops.cli import positive
 from moe_ops.cli.bench import torch_grouped_mm
-from moe_ops.cli.workload import Workload, parse_layer
+from moe_ops.cli.workload import Batch, Workload, parse_layer
 
 from .run import LAYERS
 
@@ -64,11 +65,24 @@ def prepare(layer: str, tokens: int, backend: str) -> None:
             raise ValueError(f"{layer} at {tokens} tokens: the two gradients of {name} disagree")
 
 
-def measure(layer: str, tokens: int, backend: str) -> str:
+def sustained_ms(run: Callable[..., tuple], batches: list[Batch], seconds: float) -> float:
+    """The mean over whole passes through the batches: at its power limit, a GPU's clock swings between bursts."""
+    began, steps = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        for batch in batches:
+            run(*batch)
+        torch.cuda.synchronize()
+        steps += len(batches)
+    return 1e3 * (time.perf_counter() - began) / steps
+
+
+def measure(layer: str, tokens: int, backend: str, seconds: float) -> str:
     workload, parameters, forwards = build(layer, backend)
     batches, steps = workload.batches(tokens), [partial(step, forward, parameters) for forward in forwards]
-    turns = [[timing.time_us([run], batches, in_graph=False, repeats=1) / 1e3 for run in steps] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*turns, strict=True))  # in turns, since the clock falls as the GPU warms
+    turns = [[sustained_ms(run, batches, seconds) for run in steps] for _ in range(4)]
+    ours, theirs = map(
+        statistics.mean, zip(*turns[1:], strict=True)
+    )  # the first turn brings the GPU to its power limit
     kept, theirs_kept = (saved_bytes(forward, *batches[0]) / 2**20 for forward in forwards)
     torch.cuda.empty_cache()
     return f"{layer:18}{tokens:7}{ours:12.2f}{theirs:12.2f}{theirs / ours:9.2f}x{kept:13.0f}{theirs_kept:13.0f}"
@@ -79,6 +93,7 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="LAYER", help="as moe-ops bench takes them")
     parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
     parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    parser.add_argument("--turn", type=positive, default=400, help="milliseconds that one side runs before the other")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
@@ -90,7 +105,7 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, back end {options.backend}")
         print(f"{'layer':18} tokens  moe_ops ms  PyTorch ms  speed-up  moe_ops MiB  PyTorch MiB")
         for process, cell in zip(processes, cells, strict=True):
-            print(process.submit(measure, *cell).result(), flush=True)
+            print(process.submit(measure, *cell, options.turn / 1e3).result(), flush=True)
 
 
 if __name__ == "__main__":
