@@ -10,6 +10,12 @@ from .quant import QuantizedWeight
 
 AnyWeight = Tensor | QuantizedWeight
 
+# The operators' argument for each tensor of a QuantizedWeight, by the name of the weight's own argument.
+_ARGUMENTS = {
+    f"w{n}": [("input_scale", f"a{n}_scale"), *((f, f"w{n}_{f}") for f in ("scale", "zp", "global_scale", "perm"))]
+    for n in ("", "1", "2")
+}
+
 
 def route(
     logits: Tensor,
@@ -120,10 +126,10 @@ def unwrap(name: str, weight: AnyWeight, options: dict[str, Any]) -> Tensor:
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"{name} must be a Tensor or a QuantizedWeight, but is {type(weight).__name__}")
     options[f"{name}_format"] = weight.format
-    for field, tensor in weight._buffers.items():  # a module's attributes cost a microsecond each
-        if tensor is not None and field != "values":
-            argument = f"a{name[1:]}_scale" if field == "input_scale" else f"{name}_{field}"
+    tensors: dict[str, Any] = weight._buffers  # a module's attributes cost a microsecond each
+    for field, argument in _ARGUMENTS[name]:
+        if (tensor := tensors[field]) is not None:
             if options.get(argument) is not None:
                 raise ValueError(f"{argument} cannot be given: {name} is a QuantizedWeight, which carries its own")
             options[argument] = tensor
-    return weight.values
+    return tensors["values"]

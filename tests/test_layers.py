@@ -1,10 +1,13 @@
 """`Experts`, `MoE` and `explain`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from reference import FP32, Backend, assert_same_bits, make_case
 
 import moe_ops
+from moe_ops.backends.cuda import extension
 
 
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp"])
@@ -84,3 +87,13 @@ def test_a_cast_does_not_round_the_selection_bias(device):
     case, bias = make_case(Backend("auto", "cpu"), dtype=FP32), 8 + torch.tensor([0, 0.02, 0, 0.01])
     layer = moe_ops.MoE(torch.zeros(4, 64), case.module(), 2, bias=bias).to(device, torch.bfloat16)
     assert layer.route(case.x.to(device, torch.bfloat16))[1].tolist() == [[1, 3]] * 5
+
+
+def test_a_missing_extension_gives_one_warning_that_says_why(monkeypatch):
+    gpu = SimpleNamespace(name="H100", major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(extension, "why_missing", lambda: "its build failed: no compiler")
+    with pytest.warns(UserWarning, match="Triton kernels, because its build failed: no compiler") as warnings:
+        reasons = [extension.describe.__wrapped__(torch.device("cuda", index)) for index in (0, 1, 0)]
+    assert len(warnings) == 1
+    assert reasons == ["its build failed: no compiler"] * 3
