@@ -100,6 +100,7 @@ struct Scales {
 struct StreamPlan {
   int strips, splits;  // of a block's warps
   int rounds;          // strips that a warp takes in turn
+  int stages, lead;
   int staged_steps;    // room for the tokens of a split, counted in steps of one token
   int most_shared_bytes;
   int debug;

@@ -1,7 +1,10 @@
-// Shared memory by its 32-bit addresses, and the ways into and out of it that both kernel families use.
+// Shared memory by its 32-bit addresses, and the ways into and out of it. Turing copies synchronously.
 #pragma once
 #include <cstdint>
 
+#ifndef MOE_HINT
+#define MOE_HINT ".L2::256B"
+#endif
 namespace moe {
 
 __device__ inline uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
@@ -23,10 +26,32 @@ __device__ inline Byte* row_at(Byte* matrix, unsigned row, unsigned pitch) {
 // both ends: otherwise each of them sends its own request to L2.
 __device__ inline void copy_vector(uint32_t to, const void* from, bool is_inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_inside ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global" MOE_HINT " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_inside ? 16 : 0)
                : "memory");
 #else
   shared_at<uint4>(to) = is_inside ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+template <class Word>
+__device__ inline void copy(uint32_t to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(Word)) : "memory");
+#else
+  shared_at<Word>(to) = *static_cast<const Word*>(from);
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int kPending>
+__device__ inline void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 

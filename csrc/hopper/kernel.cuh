@@ -9,10 +9,10 @@ namespace moe {
 
 constexpr int kThreads = 128 + 32 * kMultiplyingWarps;
 
-template <class Product, int kWidth = 16>
+template <class Product, int kWidth = Product::kNarrowest>
 __device__ __forceinline__ void multiply_narrowest(float (&sums)[2][64], Ring& ring, int group, int count) {
   if constexpr (kWidth < Product::kWidest)
-    if (count > kWidth) return multiply_narrowest<Product, kWidth + 16>(sums, ring, group, count);
+    if (count > kWidth) return multiply_narrowest<Product, kWidth / 16 * 16 + 16>(sums, ring, group, count);
   Product::template multiply<kWidth>(sums, ring, group);
 }
 

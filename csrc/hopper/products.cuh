@@ -5,6 +5,7 @@
 // Both ways do the same arithmetic on a token, so its result does not depend on the tile that it falls into.
 #pragma once
 #include "../formats.cuh"
+#include "../mma.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -18,7 +19,7 @@ struct ProductBase {
   using Input = Operand;
   static constexpr int kRowBytes = kBytesOfRow, kPanels = kPanelsOfStep;
   static constexpr int kStepInputs = kPanels * kPanelBytes / sizeof(Input);
-  static constexpr int kWidest = kMaxTokens, kGrain = 16;
+  static constexpr int kNarrowest = 16, kWidest = kMaxTokens, kGrain = 16;
   static constexpr int kRegisters = 224;  // of a multiplying thread; the loaders get the rest
   static constexpr int kScaleBytes = 0;  // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
@@ -143,7 +144,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
   static constexpr int kScaleBytes = kHasBlocks ? 0 : Format::kScaleBytes;
-  static constexpr int kGroupInputs = Format::kGroupInputs;
+  static constexpr int kNarrowest = Format::kBits == 4 ? 8 : 16, kGroupInputs = Format::kGroupInputs;
   static constexpr float kSumScale = Format::kSumScale;
 
   // A thread's quad of rows in one stage.
@@ -174,7 +175,6 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
     }
 
     __device__ void load(const Ring& ring) {
-      ring.wait_until_full();
       for (int pair = 0; pair < 2; ++pair) next[pair] = read_factors(ring, 0, pair);
       if constexpr (Format::kBits == 4) {
         const uint32_t row = address_of(ring.data()) + (lane / 16 * 128 + 16 * warp + lane % 16) * 64;
@@ -208,16 +208,41 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
     }
   };
 
+  // With few tokens a wgmma is mostly waiting, and a step would take as long as its bytes take to come from memory.
+  // The warps' own products give the same bits.
+  template <int kColumns>
+  __device__ __forceinline__ static void multiply_few(float (&sums)[2][64], Ring& ring, Codes& codes) {
+    const uint32_t own = codes.lane % 8 * kPanelBytes + (codes.lane / 8 ^ codes.lane % 8) * 16;
+    for (int left = ring.job.steps; left--; ring.advance()) {
+      ring.full().wait(ring.parity);
+      codes.load(ring);
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        uint32_t a[2][2][4], b[kColumns][4];
+        const uint32_t from = address_of(Expanded::panel(ring, part / 2)) + (own ^ part % 2 * 64);
+        for (int n = 0; n < kColumns; ++n) load_matrices(b[n], from + 8 * n * kPanelBytes);
+        codes.expand(ring, part, a);
+#pragma unroll
+        for (int i = 0; i < 4 * kColumns; ++i) {
+          const int slice = i / (2 * kColumns), n = i / 2 % kColumns, pair = i % 2;
+          mma<T>(sums[pair] + 4 * n, a[slice][pair], b[n][2 * slice], b[n][2 * slice + 1]);
+        }
+      }
+      ring.empty().arrive_as_warp();
+    }
+  }
+
   template <int kWidth>
   __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
-    constexpr int kBuffers = kWidth <= 48 && Format::kBits == 4 && !(MOE_X & 8) ? 4 : 2;
-    uint32_t a[kBuffers][2][2][4];
     Codes codes(ring.job, group);
 #pragma unroll
     for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
-    if (!(MOE_X & 16)) codes.load(ring), codes.expand(ring, 0, a[0]);
+    if constexpr (kWidth <= (MOE_X & 8 ? 16 : 32)) return multiply_few<kWidth / 8>(sums, ring, codes);
+    else {
+    constexpr int kBuffers = kWidth <= 48 && Format::kBits == 4 ? 4 : 2;
+    uint32_t a[kBuffers][2][2][4];
+    ring.wait_until_full(), codes.load(ring), codes.expand(ring, 0, a[0]);
     for (int left = ring.job.steps; left--;) {
-      if (MOE_X & 16) codes.load(ring), codes.expand(ring, 0, a[0]);
       Barrier& empty = ring.empty();
       const uint64_t panels[] = {operand(Expanded::panel(ring, 0)), operand(Expanded::panel(ring, 1))};
 #pragma unroll
@@ -225,18 +250,18 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
         begin_products();
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          if (!(MOE_X & 2) || i == 0)
           wgmma<T, kWidth>(sums[i % 2], a[part % kBuffers][i / 2][i % 2], panels[part / 2] + (part % 2 * 2 + i / 2) * kNextSlice);
         commit_products();
         if (part >= kBuffers - 1) wait_for_products<kBuffers - 1>();
         if (part < 3) codes.expand(ring, part + 1, a[(part + 1) % kBuffers]);
       }
       ring.advance();
-      if (left && !(MOE_X & 16)) codes.load(ring), codes.expand(ring, 0, a[0]);
+      if (left) ring.wait_until_full(), codes.load(ring), codes.expand(ring, 0, a[0]);
       wait_for_products<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
       empty.arrive_as_warp();
     }
     pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
+    }
   }
 };
 

@@ -1,7 +1,6 @@
 // From a strip's sums to the output: scales and bias, the sum over splits, the activation, and the stores.
 #pragma once
 #include "job.cuh"
-#include "ptx.cuh"
 
 namespace moe::streaming {
 

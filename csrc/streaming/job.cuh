@@ -5,24 +5,21 @@
 // different strips, for some rounds, and share the staged tokens. Its warps along z split the inputs.
 //
 // A handful of slots need neither the sort nor the combine. In the first projection a tile is then one slot. In the
-// second it is one token, and z splits its slots too. Tiles vary fastest in the grid, so those that share an expert
-// read a strip at the same time, and only one of them reads it from memory.
+// second it is one token, and z splits its slots too.
 #pragma once
-#include "../numbers.cuh"
 #include "../routing.cuh"
+#include "../shared.cuh"
 
 namespace moe::streaming {
 
-#ifndef MOE_STAGES
-#define MOE_STAGES 3
-#endif
-constexpr int kStripRows = 16, kStepBytes = 128, kStages = MOE_STAGES;
+constexpr int kStripRows = 16, kStepBytes = 128;
 
 struct Job {
   Projection p;
   Slots slots;
   Sorted sorted;  // or no runs
-  int strips, rounds, steps, staged_steps;
+  int strips, rounds, steps, staged_steps, stages;
+  int cue;  // the step, counted over all rounds, at which the next kernel may start
   unsigned splits, inverse_splits;           // z * inverse_splits >> 16 is a warp's slot, if the block has several
   unsigned strip_apart, half_apart;          // in rows
   unsigned round_rows, round_bytes;          // from a strip to the warp's next, and from its last step to the next one
@@ -49,29 +46,34 @@ __device__ inline unsigned row_of(const Job& job, unsigned strip, unsigned i) {
 // What a warp works on. `source` and `weight` are those of the token that the lane stands for.
 struct Share {
   int expert, count;
+  unsigned part;  // which of the strips
   unsigned first_place, split, source;
   uint32_t weight;
   DType weight_dtype;
 };
 
+// Slots vary fastest in the grid, so those that share an expert read a strip together, and only one from memory.
+// `expert` is still the caller's id.
 __device__ inline Share unsorted_share(const Job& job) {
   const Slots& s = job.slots;
   const unsigned own = threadIdx.z * job.inverse_splits >> 16, token = blockIdx.y, slot = token * s.top_k + blockIdx.x + own;
   const int id = id_of(s, slot);
   const uint32_t weight = job.p.weighted ? read_bits(s.weights, slot) : 0;
   const unsigned source = is_first(job.p) ? token : slot, place = is_first(job.p) ? slot : token;
-  return {expert_of(s, id), 1, place, threadIdx.z - own * job.splits, source, weight, s.weights.dtype};
+  return {id, 1, blockIdx.z, place, threadIdx.z - own * job.splits, source, weight, s.weights.dtype};
 }
 
+// Parts vary fastest in the grid, so that blocks whose scales share a cache line run together.
 __device__ inline Share sorted_share(const Job& job) {
   const Sorted& sorted = job.sorted;
-  const Run run = run_of(sorted, blockIdx.x);
+  const int tile = blockIdx.z * gridDim.y + blockIdx.y;
+  const Run run = tile < sorted.max_tiles ? run_of(sorted, tile) : Run{};
   if (run.count == 0) return {};
-  const int before = (blockIdx.x - run.first_tile) * sorted.capacity, count = min(run.count - before, sorted.capacity);
+  const int before = (tile - run.first_tile) * sorted.capacity, count = min(run.count - before, sorted.capacity);
   const unsigned first = run.first_place + before, place = first + min(lane_id(), count - 1);
   const unsigned source = is_first(job.p) ? __ldcg(sorted.tokens + place) : place;
   const uint32_t weight = job.p.weighted ? __float_as_uint(__ldcg(sorted.weights + place)) : 0;
-  return {run.expert, count, first, threadIdx.z, source, weight, DType::kFp32};
+  return {run.expert, count, blockIdx.x, first, threadIdx.z, source, weight, DType::kFp32};
 }
 
 }  // namespace moe::streaming

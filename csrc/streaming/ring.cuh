@@ -5,8 +5,8 @@
 // Warps therefore do not wait for each other, and short rows keep as many bytes in flight as long ones.
 #pragma once
 #include "../formats.cuh"
+#include "../mma.cuh"
 #include "job.cuh"
-#include "ptx.cuh"
 
 namespace moe::streaming {
 
@@ -37,7 +37,7 @@ struct Ring {
   unsigned first_input, scale_row;
 
   __device__ Ring(const Job& job, const Share& share, int first_strip, int end, uint32_t memory)
-      : job(job), last_stage(settled(memory + (kStages - 1) * kStageBytes)), stage(memory), strips_left(end - first_strip) {
+      : job(job), last_stage(settled(memory + (job.stages - 1) * kStageBytes)), stage(memory), strips_left(end - first_strip) {
     const Weights& w = job.p.w;
     const unsigned first = share.split * job.steps * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
     values = w.values + unsigned(share.expert) * w.expert_bytes + own * Format::kBits / 8;
@@ -46,8 +46,13 @@ struct Ring {
     first_input = settled(first + lane / 2 * Format::kGroupInputs);
     const unsigned row = row_of(job, first_strip, lane % 2 * 8);
     scale_row = share.expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
-#pragma unroll
-    for (int i = 0; i < kStages; ++i) refill();
+    refill(), refill();
+    if (job.stages > 2) refill();
+  }
+
+  __device__ void wait_for_stage() const {
+    job.stages > 2 ? wait_for_copies<2>() : wait_for_copies<1>();
+    __syncwarp();
   }
 
   // Starts to load the next step into the current stage, and moves on. Codes past the end of a row are zeros.
@@ -63,7 +68,7 @@ struct Ring {
       if (ends) step = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
     }
     commit_copies();
-    stage += stage == last_stage ? (1 - kStages) * kStageBytes : kStageBytes;
+    stage += stage == last_stage ? (1 - job.stages) * kStageBytes : kStageBytes;
   }
 
   __device__ void refill_factors() const {

@@ -21,6 +21,8 @@ class Block(NamedTuple):
     splits: int  # warps that share a strip's inputs
     rounds: int  # strips that a warp takes in turn
     staged_bytes: int = 32 << 10
+    stages: int = 3
+    lead: int = 999
 
 
 def is_direct(call: ExpertsCall) -> bool:
@@ -46,7 +48,7 @@ def _settings(call: ExpertsCall, p: Projection, capacity: int, together: int = 1
     block = block_for(call, p, capacity, together)
     steps = -(-p.columns * p.bits // (_STEP_BITS * block.splits))
     room = block.staged_bytes * p.bits // (2 * _STEP_BITS * block.splits * together)
-    return *block[:3], max(capacity, min(room, min(capacity, len(call.topk_ids)) * steps)), device_of(call.hidden_states).shared_bytes, DEBUG[index]
+    return *block[:3], block.stages, block.lead, max(capacity, min(room, min(capacity, len(call.topk_ids)) * steps)), device_of(call.hidden_states).shared_bytes, DEBUG[index]
 
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:

@@ -1,9 +1,8 @@
-// Copies to shared memory and the tensor cores' product, as Ampere has them and as Turing can do without.
+// A warp's matrix product.
 #pragma once
-#include "../numbers.cuh"
-#include "../shared.cuh"
+#include "numbers.cuh"
 
-namespace moe::streaming {
+namespace moe {
 
 // Turing has no bf16 instructions. Its bf16 kernels are empty, and never chosen.
 template <class T>
@@ -12,28 +11,6 @@ __device__ constexpr bool is_compiled() {
   return !kIsBf16<T>;
 #else
   return true;
-#endif
-}
-
-template <class Word>
-__device__ inline void copy(uint32_t to, const char* from) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(sizeof(Word)) : "memory");
-#else
-  shared_at<Word>(to) = *reinterpret_cast<const Word*>(from);
-#endif
-}
-
-__device__ inline void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-template <int kPending>
-__device__ inline void wait_for_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 
@@ -57,4 +34,4 @@ __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32
 #endif
 }
 
-}  // namespace moe::streaming
+}  // namespace moe
