@@ -96,6 +96,15 @@ def test_gradcheck_route(scoring, renormalize):
     assert gradcheck(lambda logits: moe_ops.route(logits, 3, *options)[0], logits.clone().requires_grad_())
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_route_gradients_against_autograd(general_backend, scoring):
+    logits = torch.randn(5, 12, generator=torch.Generator().manual_seed(0)).to(general_backend.device).requires_grad_()
+    weights, ids = moe_ops.route(logits, 3, scoring=scoring, scale=2.5)
+    scores = (logits.softmax(1) if scoring == "softmax" else logits.sigmoid()).gather(1, ids.long())
+    expected = 2.5 * scores / scores.sum(1, keepdim=True)
+    torch.testing.assert_close(*(torch.autograd.grad(w, logits, upstream(w)) for w in (weights, expected)))
+
+
 def test_gradcheck_the_parts():
     """Nothing obliges an order or places to name each row once."""
     case = make_case(CPU, dtype=FP64, tokens=3, experts=3, hidden=3, intermediate=2, bias=True)

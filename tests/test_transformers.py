@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from reference import assert_rows_close
 from saved import FOLDER, NAMES, PREFIX, Saved, error_bound, expected, relative_error
 
 import moe_ops
@@ -91,6 +92,18 @@ def test_granite_matches_in_float32():
     got = logits(model, torch.tensor([ids.input_ids]))
     model.set_experts_implementation("eager")
     torch.testing.assert_close(got, logits(model, torch.tensor([ids.input_ids])), atol=1e-3, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_granites_layer_shape_matches_in_bfloat16(device):
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
+    model = tiny("granitemoe", **sizes).to(device, torch.bfloat16).float()
+    (experts,), x = experts_of(model), torch.randn(70, 1024).to(device, torch.bfloat16)
+    weights, ids = torch.rand(70, 32).to(device, torch.bfloat16).topk(8)
+    wanted = experts(x.float(), ids, weights.float())
+    model.bfloat16().set_experts_implementation("moe_ops")
+    for tokens in (1, 7, 70):
+        assert_rows_close(experts(x[:tokens], ids[:tokens], weights[:tokens]), wanted[:tokens], 0.025)
 
 
 def variant(act="silu", gate=None, norm=False, **flags):
