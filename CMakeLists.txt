@@ -22,7 +22,7 @@ foreach(entry IN LISTS MOE_ARCHITECTURES)
   endif()
 endforeach()
 
-set(portable csrc/streaming/project.cu csrc/sort.cu csrc/batches.cu csrc/combine.cu)
+set(portable csrc/streaming/direct.cu csrc/streaming/grouped.cu csrc/sort.cu csrc/batches.cu csrc/combine.cu)
 set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
 pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${portable})
 

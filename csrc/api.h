@@ -78,6 +78,7 @@ struct alignas(16) Run {
   int expert, first_tile, first_place, count;
 };
 
+// Up to 32 slots can do without a sort. The pointers are then null, and a place is its slot.
 struct Sorted {
   int capacity, max_tiles;
   Run* runs;       // [max_tiles]; a count of 0 follows the last
@@ -97,20 +98,17 @@ struct Scales {
   float* data;
 };
 
-struct StreamPlan {
+struct GroupedPlan {
   int strips, splits;  // of a block's warps
   int rounds;          // strips that a warp takes in turn
-  int stages, lead;
   int staged_steps;    // room for the tokens of a split, counted in steps of one token
   int most_shared_bytes;
-  int debug;
 };
 
 struct HopperPlan {
-  int blocks;
+  int blocks, places;
   Scales input_scales, output_scales;
   char* saved;  // pre-activations by slot, for training
-  int debug;
 };
 
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
@@ -121,7 +119,8 @@ void list_batches(Batches batches, Sorted sorted, Queue queue);
 void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
 
-void stream_project(Projection projection, Slots slots, Sorted sorted, StreamPlan plan, Queue queue);
+void stream_direct(Projection projection, Slots slots, int span, Queue queue);  // a warp takes `span` inputs
+void stream_grouped(Projection projection, Slots slots, Sorted sorted, GroupedPlan plan, Queue queue);
 void hopper_project(Projection projection, Sorted sorted, HopperPlan plan, Queue queue);
 
 }  // namespace moe

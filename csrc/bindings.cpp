@@ -58,7 +58,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("sort", from_values(moe::sort));
   module.def("list_batches", from_values(moe::list_batches));
   module.def("combine", from_values(moe::combine));
-  module.def("stream_project", from_values(moe::stream_project));
+  module.def("stream_direct", from_values(moe::stream_direct));
+  module.def("stream_grouped", from_values(moe::stream_grouped));
 #ifdef MOE_HOPPER
   module.def("quantize", from_values(moe::quantize));
   module.def("hopper_project", from_values(moe::hopper_project));

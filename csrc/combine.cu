@@ -1,6 +1,5 @@
 // out[token] = the sum of the token's rows of y, in fp32 and in the order of its slots. A thread takes 8 columns.
-#include "launch.cuh"
-#include "numbers.cuh"
+#include "routing.cuh"
 
 namespace moe {
 namespace {
@@ -18,7 +17,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int first = 0; first < s.top_k; first += kBatch) {
     const int slot = token * s.top_k + first + lane;
     const bool is_slot = lane < kBatch && first + lane < s.top_k;
-    const int own_place = is_slot ? __ldcg(places + slot) : -1;
+    const int own_place = !is_slot ? -1 : places ? __ldcg(places + slot) : expert_of(s, id_of(s, slot)) < 0 ? -1 : slot;
     const float own_weight = is_slot && weighted ? read(s.weights, slot) : 1.f;
     if (first == 0) wait_for_previous_kernel();
     uint4 rows[kBatch];

@@ -159,12 +159,7 @@ void with_format(const Weights& w, Use use) {
 
 template <class Use>
 void with_format(const Projection& p, Use use) {
-#ifdef MOE_ONLY
-  if (p.w.kind == Kind::kMxfp4) return use(Mxfp4<bf16>{});
-  use(Integer<bf16, 4, 128>{});
-#else
   p.dtype == DType::kBf16 ? with_format<bf16>(p.w, use) : with_format<half>(p.w, use);
-#endif
 }
 
 }  // namespace moe

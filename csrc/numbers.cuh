@@ -8,10 +8,6 @@
 
 #include "api.h"
 
-#ifndef MOE_X
-#define MOE_X 0
-#endif
-
 namespace moe {
 
 using bf16 = __nv_bfloat16;

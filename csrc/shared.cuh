@@ -2,9 +2,6 @@
 #pragma once
 #include <cstdint>
 
-#ifndef MOE_HINT
-#define MOE_HINT ".L2::256B"
-#endif
 namespace moe {
 
 __device__ inline uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
@@ -26,7 +23,7 @@ __device__ inline Byte* row_at(Byte* matrix, unsigned row, unsigned pitch) {
 // both ends: otherwise each of them sends its own request to L2.
 __device__ inline void copy_vector(uint32_t to, const void* from, bool is_inside) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global" MOE_HINT " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_inside ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_inside ? 16 : 0)
                : "memory");
 #else
   shared_at<uint4>(to) = is_inside ? __ldcg(static_cast<const uint4*>(from)) : uint4{};

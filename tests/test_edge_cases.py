@@ -144,14 +144,22 @@ def test_dirty_scratch(backend, format, monkeypatch):
 
         return allocate_dirty
 
+    def allocate_raw(size, stream):
+        held.append(torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda"))
+        return held[-1].data_ptr()
+
     for tokens in token_counts(backend):
-        case = make_case(backend, format, tokens=tokens, hidden=160, intermediate=96, bias=True)
+        case, held = make_case(backend, format, tokens=tokens, hidden=160, intermediate=96, bias=True), []
         case.ids[:, 0] = -1
         expected = case.check()
         with monkeypatch.context() as patch:
             for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
                 patch.setattr(owner, name, dirty(getattr(owner, name)))
+            if backend.is_cuda_kernel:
+                patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_raw)
+                patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None)
             assert_same_bits(case.run(), expected)
+        assert bool(held) == backend.is_cuda_kernel
 
 
 VIEWS = {

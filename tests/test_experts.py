@@ -62,6 +62,21 @@ def test_real_widths_stay_on_cuda_kernels(cuda_backend, format, hidden, intermed
         case.first(tokens).check(rows=slice((tokens - 1) % 17 if tokens > 8 else 0, None, 17 if tokens > 8 else 1))
 
 
+@pytest.mark.parametrize("format", FAST_FORMATS)
+def test_rows_too_long_to_load_at_once(cuda_backend, format):
+    for hidden, intermediate, top_k in ((14368, 64, 1), (96, 4128, 5), (1056, 1056, 24)):
+        case = make_case(cuda_backend, format, top_k=top_k, hidden=hidden, intermediate=intermediate, bias=True)
+        for tokens in (1, 5):
+            case.first(tokens).check()
+
+
+@pytest.mark.parametrize("slots", [8, 9, 17, 32])
+def test_few_tokens_that_name_one_expert_many_times(cuda_backend, slots):
+    case = make_case(cuda_backend, tokens=4, experts=9, top_k=8)
+    case.ids.view(-1)[-slots:] = 5
+    case.check()
+
+
 @pytest.mark.parametrize(
     ("format", "dtype", "hidden"), [("dense", FP32, 64), ("dense", BF16, 72), (GENERAL_FORMATS[0], BF16, 64)]
 )

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 def check(backend, format, dtype, tokens, **options):
-    sizes = {"tokens": tokens, "experts": 3, "hidden": 160, "intermediate": 96}
-    case = make_case(Backend(backend, "cpu"), format, dtype, bias=True, **sizes, **options)
+    options = {"tokens": tokens, "experts": 3, "hidden": 160, "intermediate": 96} | options
+    case = make_case(Backend(backend, "cpu"), format, dtype, bias=True, **options)
     case.ids[::3, 0] = torch.tensor([3, -1, 2**31 - 1] * tokens)[: len(case.ids[::3])]
     case = case.replace(expert_map=torch.tensor([2, 0, 1], dtype=torch.int32))
     got = case.module().cuda()(case.x.cuda(), case.weights.cuda(), case.ids.cuda())
@@ -27,6 +27,8 @@ def check(backend, format, dtype, tokens, **options):
 @pytest.mark.parametrize("format", FAST_FORMATS)
 def test_cuda_kernels(cuda_backend, format):
     check(cuda_backend.name, format, BF16, 1)
+    check(cuda_backend.name, format, FP16, 1, intermediate=2080, top_k=8)
+    check(cuda_backend.name, format, BF16, 7)
     check(cuda_backend.name, format, FP16, 19, activation="swigluoai")
     check(cuda_backend.name, format, BF16, 210)
 

@@ -1,5 +1,6 @@
 """Defines operators. `torch.library.Library` is used directly because `custom_op` costs 20 us more a call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,13 +46,17 @@ def _autograd_kernel(name: str, operator: Any, differentiable: Kernel) -> Kernel
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments, **options):
             return differentiable(*arguments, **options)
-        keys = keys & torch._C._after_autograd_keyset
+        if _is_device_next(keys.raw_repr()):  # nothing is tracing, so skip a second dispatch
+            return _kernels[name](*arguments, **options)
         with torch._C._AutoDispatchBelowAutograd():
-            if keys.highestPriorityTypeId() in _DEVICES:  # nothing is tracing, so skip a second dispatch
-                return _kernels[name](*arguments, **options)
-            return operator.redispatch(keys, *arguments, **options)
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
 
     return kernel
+
+
+@functools.cache
+def _is_device_next(keys: int) -> bool:
+    return (_KeySet.from_raw_repr(keys) & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICES
 
 
 def _autocast_kernel(operator: Any, device_type: str, cast: Kernel | None) -> Kernel:

@@ -1,6 +1,7 @@
 // One projection of all the experts, as a persistent kernel: a block for each multiprocessor, of one warpgroup that
 // loads and two that multiply.
 #pragma once
+#include "dealer.cuh"
 #include "epilogue.cuh"
 #include "loaders.cuh"
 #include "products.cuh"
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
     if (warp == 0) deal_tiles<Product>(job);
     else if (warp == 1) load_weights<Product>(job);
-    else gather_tokens<Product>(job);
+    else if (is_first(job.p)) load_tokens<Product, GatheredTokens<Product>>(job);
+    else load_tokens<Product, AdjacentTokens<Product>>(job);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Product::kRegisters));
     Ring ring{job};

@@ -17,7 +17,7 @@ constexpr int kMaxStages = 12, kEntries = 4;
 constexpr int kGatherThreads = 64, kMultiplyingWarps = 8;
 
 struct Job {
-  CUtensorMap values, scales, zeros;
+  CUtensorMap values, scales, zeros, inputs;
   Projection p;
   Sorted sorted;
   HopperPlan plan;
@@ -25,6 +25,8 @@ struct Job {
   int cue;  // the step at which the next ticket is drawn
   int stages, stage_bytes;
   int groups_per_step;
+  unsigned input_vectors;  // of 16 bytes, in a row
+  int box_tokens;  // of `inputs`, which only the second projection has
   int scales_offset, zeros_offset;  // in a stage, which starts with the weights and the tokens' panels
   bool has_terms;
 };
@@ -37,9 +39,14 @@ __device__ inline int row_of(const Projection& p, int strip, int quad, int pair)
 
 struct Tile {
   int expert, strip, first_place;
-  int count;      // of tokens; 0 when there is no more work
-  bool is_alone;  // no other tile reads these weights
+  int count;  // of tokens; 0 when there is no more work
 };
+
+// The row of the input that holds a tile's token. Past the tile's end it is the last token's.
+__device__ inline int source_of(const Job& job, Tile tile, int token) {
+  const int place = tile.first_place + min(token, tile.count - 1);
+  return is_first(job.p) ? __ldcg(job.sorted.tokens + place) : place;
+}
 
 // What the epilogue makes of a sum: (sum * row scale * token.x + bias) * token.y.
 struct Terms {
@@ -80,7 +87,7 @@ struct Ring {
   __device__ void wait_until_empty() const { empty().wait(parity ^ 1); }
   __device__ void wait_until_full() const {
     full().wait(parity);
-    if (!(job.plan.debug & 1)) fence_for_tensor_cores();
+    fence_for_tensor_cores();
   }
   __device__ void advance() {
     if (++stage == job.stages) stage = 0, parity ^= 1;

@@ -88,52 +88,66 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
     commit_products();
   }
 
-  template <int kWidth>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
-    const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4;
-    float parts[2][64] = {};
-#pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
-    for (int step = 0; step < ring.job.steps; ++step, ring.advance()) {
-      if (!(MOE_X & 1) || kWidth != kUpright || step == 0) ring.wait_until_full();
+  // A warpgroup cannot multiply while it scales, so the next stage is awaited and addressed while a product runs.
+  __device__ __forceinline__ static void multiply_upright(float (&sums)[2][64], Ring& ring, int group) {
+    const int token = 64 * group + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    float part[64] = {};
+    uint64_t next_tokens, next_weights;
+    auto await = [&] { ring.wait_until_full(), next_tokens = Blockwise::tokens(ring, group), next_weights = Blockwise::weights(ring, 0); };
+    await();
+    for (int left = ring.job.steps; left--;) {
+      const uint64_t tokens = next_tokens, weights = next_weights;
       const BlockScales& scales = ring.block_scales();
-      if constexpr (kWidth == kUpright) {
-        const float of_tokens[] = {scales.tokens[16 * warp + lane / 4], scales.tokens[16 * warp + lane / 4 + 8]};
+      Barrier& empty = ring.empty();
 #pragma unroll
-        for (int pair = 0; pair < 2; ++pair) {
-          start<128>(parts[0], Blockwise::tokens(ring, group), Blockwise::weights(ring, pair));
-          float factors[4];
+      for (int pair = 0; pair < 2; ++pair) {
+        start<128>(part, tokens, weights + pair * (2 * kQuads * 128 >> 4));
+        float factors[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) factors[i] = __fmul_rn(scales.weights[pair][i / 2 * 4], of_tokens[i % 2]);
-          pin<4>(factors);
-          if (MOE_X & 1 && pair == 0 && step + 1 < ring.job.steps) {
-            Ring next = ring;
-            next.advance(), next.wait_until_full();
-          }
-          wait_for_products<0>();
-          pin<64>(parts[0]);
-          if (pair) ring.empty().arrive_as_warp();
-#pragma unroll
-          for (int i = 0; i < 64; ++i) sums[pair][i] = fmaf(parts[0][i], factors[i / 32 * 2 + i / 2 % 2], sums[pair][i]);
-          pin<64>(sums[pair]);
-        }
-      } else {
-        for (int pair = 0; pair < 2; ++pair)
-          start<kWidth>(parts[pair], Blockwise::weights(ring, pair, group), Blockwise::tokens(ring));
-        const float of_weights[] = {scales.weights[0][warp], scales.weights[1][warp]};
-        float of_tokens[kWidth / 4];
-#pragma unroll
-        for (int i = 0; i < kWidth / 4; ++i) of_tokens[i] = scales.tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
+        for (int i = 0; i < 4; ++i) factors[i] = __fmul_rn(scales.weights[pair][i / 2 * 4], scales.tokens[token + i % 2 * 8]);
+        pin<4>(factors);
+        if (pair) ring.advance();
+        if (pair && left) await();
         wait_for_products<0>();
-        pin<kWidth / 2>(parts[0]), pin<kWidth / 2>(parts[1]);
-        ring.empty().arrive_as_warp();
+        pin<64>(part);
+        if (pair) empty.arrive_as_warp();
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j) {
-          const int pair = j % 2, i = j / 2;
-          sums[pair][i] = fmaf(parts[pair][i], __fmul_rn(of_weights[pair], of_tokens[i / 4 * 2 + i % 2]), sums[pair][i]);
-        }
+        for (int i = 0; i < 64; ++i) sums[pair][i] = fmaf(part[i], factors[i / 32 * 2 + i / 2 % 2], sums[pair][i]);
+        pin<64>(sums[pair]);
       }
     }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ static void multiply_sideways(float (&sums)[2][64], Ring& ring, int group) {
+    const int lane = threadIdx.x % 32, warp = 4 * group + threadIdx.x / 32 % 4;
+    float parts[2][64] = {};
+    for (int step = 0; step < ring.job.steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      for (int pair = 0; pair < 2; ++pair)
+        start<kWidth>(parts[pair], Blockwise::weights(ring, pair, group), Blockwise::tokens(ring));
+      const BlockScales& scales = ring.block_scales();
+      const float of_weights[] = {scales.weights[0][warp], scales.weights[1][warp]};
+      float of_tokens[kWidth / 4];
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) of_tokens[i] = scales.tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
+      wait_for_products<0>();
+      pin<kWidth / 2>(parts[0]), pin<kWidth / 2>(parts[1]);
+      ring.empty().arrive_as_warp();
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const int pair = j % 2, i = j / 2;
+        sums[pair][i] = fmaf(parts[pair][i], __fmul_rn(of_weights[pair], of_tokens[i / 4 * 2 + i % 2]), sums[pair][i]);
+      }
+    }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    if constexpr (kWidth == kUpright) multiply_upright(sums, ring, group);
+    else multiply_sideways<kWidth>(sums, ring, group);
   }
 };
 
@@ -233,12 +247,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
   }
 
   template <int kWidth>
-  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
-    Codes codes(ring.job, group);
-#pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
-    if constexpr (kWidth <= (MOE_X & 8 ? 16 : 32)) return multiply_few<kWidth / 8>(sums, ring, codes);
-    else {
+  __device__ __forceinline__ static void multiply_many(float (&sums)[2][64], Ring& ring, Codes& codes) {
     constexpr int kBuffers = kWidth <= 48 && Format::kBits == 4 ? 4 : 2;
     uint32_t a[kBuffers][2][2][4];
     ring.wait_until_full(), codes.load(ring), codes.expand(ring, 0, a[0]);
@@ -261,7 +270,15 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
       empty.arrive_as_warp();
     }
     pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
-    }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
+    Codes codes(ring.job, group);
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    if constexpr (kWidth <= 16) multiply_few<kWidth / 8>(sums, ring, codes);
+    else multiply_many<kWidth>(sums, ring, codes);
   }
 };
 

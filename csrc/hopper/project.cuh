@@ -6,11 +6,11 @@
 
 namespace moe {
 
-constexpr int kSharedBytes = 227 << 10, kLeadSteps = 4;
+constexpr int kSharedBytes = 227 << 10, kLeadSteps = 4, kBoxTokens = 32;
 
 template <int kRank>
 CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
-                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle, int promotion = 3) {
+                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {  // from the driver at run time, so that the module loads without one
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -21,20 +21,20 @@ CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&siz
   const CUresult error =
       encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
              const_cast<char*>(data), sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("CUDA: cuTensorMapEncodeTiled returned " + std::to_string(error));
   return map;
 }
 
 // The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order deals the rows.
 template <class Product>
-CUtensorMap describe_values(const Projection& p, int debug) {
+CUtensorMap describe_values(const Projection& p) {
   const cuuint64_t together = has_halves(p) ? 2 : 4, row = p.w.row_bytes;
   const cuuint64_t bytes = cuuint64_t(p.w.columns) * Product::kRowBytes / Product::kStepInputs;
   return describe<5>(p.w.values, 1, {bytes, 8, together, p.w.rows / (8 * together), cuuint64_t(p.w.experts)},
                      {together * row, row, 8 * together * row, cuuint64_t(p.w.expert_bytes)},
                      {Product::kRowBytes, 8, 2, kQuads / 8, 1},
-                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, debug & 4 ? 2 : 3);
+                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 inline CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
@@ -50,12 +50,19 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   // This also makes the device's context current, which describing a tensor needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const Weights& w = p.w;
-  Job job{describe_values<Product>(p, plan.debug), {}, {}, p, sorted, plan};
+  Job job{describe_values<Product>(p), {}, {}, {}, p, sorted, plan};
   job.strips = ceil_div(w.rows, kTileRows);
   job.steps = ceil_div(w.columns, Product::kStepInputs);
   job.cue = std::max(job.steps - kLeadSteps, 0);
   job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
   job.has_terms = w.row_scales || w.bias.data || p.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
+  const cuuint64_t row = w.columns * sizeof(typename Product::Input);
+  job.input_vectors = row / 16;
+  if (!is_first(p)) {
+    job.box_tokens = std::min(sorted.capacity, kBoxTokens);
+    job.inputs = describe<2>(p.input, 1, {row, cuuint64_t(plan.places)}, {row}, {kPanelBytes, cuuint32_t(job.box_tokens)},
+                             CU_TENSOR_MAP_SWIZZLE_128B);
+  }
 
   int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * sorted.capacity * kPanelBytes;
   if (Product::kHasBlocks) bytes += sizeof(BlockScales);
@@ -70,18 +77,11 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   }
   job.stage_bytes = ceil_div(bytes, 1024) * 1024;
   job.stages = std::min<int>((kSharedBytes - sizeof(Header)) / job.stage_bytes, kMaxStages);
-  if (plan.debug >> 8) job.stages = std::min(job.stages, plan.debug >> 8);
   launch(kernel, plan.blocks, kThreads, sizeof(Header) + job.stages * job.stage_bytes, queue, job);
 }
 
 template <class T>
 void project_in(const Projection& p, const Sorted& sorted, const HopperPlan& plan, Queue queue) {
-#ifdef MOE_PRODUCT
-  using I4 = Expanded<Integer<bf16, 4, 128>>;
-  using F8 = Blockwise<bf16>;
-  using B16 = Plain<bf16, bf16>;
-  project<MOE_PRODUCT>(p, sorted, plan, queue);
-#else
   with_format<T>(p.w, [&](auto format) {
     using Format = decltype(format);
     const Scheme scheme = plan.input_scales.scheme;
@@ -91,7 +91,6 @@ void project_in(const Projection& p, const Sorted& sorted, const HopperPlan& pla
     else if (scheme == Scheme::kGroup || p.w.group_scales) project<Blockwise<T>>(p, sorted, plan, queue);
     else project<Plain<T, fp8>>(p, sorted, plan, queue);
   });
-#endif
 }
 
 }  // namespace moe

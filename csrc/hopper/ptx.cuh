@@ -6,6 +6,13 @@
 
 namespace moe {
 
+// True in one lane of a warp whose lanes all get here. Unlike a test of the lane, this keeps TMA's operands uniform.
+__device__ inline bool is_elected() {
+  uint32_t result;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(result));
+  return result;
+}
+
 // A barrier in shared memory. Its phases have parity 0, 1, 0, ..., and a new one counts as having ended one of parity 1.
 struct Barrier {
   uint64_t state;
@@ -20,6 +27,9 @@ struct Barrier {
   }
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
+  }
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
   }
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
@@ -40,23 +50,15 @@ __device__ inline void copy_float(const float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(to)), "l"(from) : "memory");
 }
 
-__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, int x, int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(
-          address_of(to)),
-      "l"(&map), "r"(address_of(&done)), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
-__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[5],
-                                bool is_last_use) {
-  constexpr uint64_t kEvictFirst = 0x12f0000000000000, kEvictNormally = 0x1000000000000000;
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(address_of(to)),
-      "l"(&map), "r"(address_of(&done)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-      "l"(is_last_use ? kEvictFirst : kEvictNormally)
-      : "memory");
+template <int kRank>
+__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank]) {
+#define MOE_COPY_BOX(RANK, COORDINATES, ...)                                                                           \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " COORDINATES \
+               "], [%2];" ::"r"(address_of(to)), "l"(&map), "r"(address_of(&done)), "r"(at[0]), __VA_ARGS__ : "memory")
+  if constexpr (kRank == 2) MOE_COPY_BOX("2d", "{%3, %4}", "r"(at[1]));
+  else if constexpr (kRank == 3) MOE_COPY_BOX("3d", "{%3, %4, %5}", "r"(at[1]), "r"(at[2]));
+  else MOE_COPY_BOX("5d", "{%3, %4, %5, %6, %7}", "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef MOE_COPY_BOX
 }
 
 }  // namespace moe

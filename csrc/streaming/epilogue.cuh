@@ -1,4 +1,4 @@
-// From a strip's sums to the output: scales and bias, the sum over splits, the activation, and the stores.
+// From the grouped kernel's sums to the output: scales and bias, the sum over splits, the activation, and the stores.
 #pragma once
 #include "job.cuh"
 
@@ -9,7 +9,7 @@ struct Epilogue {
   using T = typename Format::T;
 
   const Job& job;
-  const Share& share;
+  const Tile& tile;
   const unsigned g = lane_id() / 4, first_token = lane_id() % 4 * 2;
   float weights[kColumns][2];
   float scales[2];
@@ -17,9 +17,9 @@ struct Epilogue {
   uint32_t exchange;  // this lane's place for sums, in one of two buffers that take turns
   bool is_second_buffer = false;
 
-  __device__ Epilogue(const Job& job, const Share& share, uint32_t memory)
-      : job(job), share(share), exchange(memory + 16 * (32 * (threadIdx.y * blockDim.z + threadIdx.z) + lane_id())) {
-    const float own = job.p.weighted && share.expert >= 0 ? widen(share.weight, share.weight_dtype) : 1.f;
+  __device__ Epilogue(const Job& job, const Tile& tile, uint32_t memory)
+      : job(job), tile(tile), exchange(memory + 16 * (32 * (threadIdx.y * blockDim.z + threadIdx.z) + lane_id())) {
+    const float own = job.p.weighted ? widen(tile.weight, tile.weight_dtype) : 1.f;
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i) weights[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i / 2 * 8 + first_token + i % 2);
   }
@@ -27,11 +27,11 @@ struct Epilogue {
   // Of the warps that split a row's inputs, the first adds the bias.
   __device__ void load_terms(unsigned strip) {
     const Weights& w = job.p.w;
-    const size_t index = size_t(share.expert) * w.rows + row_of(job, strip, 2 * g);
+    const size_t index = size_t(tile.expert) * w.rows + job.layout.row(strip, 2 * g);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       scales[h] = Format::kBits < 16 && w.row_scales ? __ldcg(w.row_scales + index + h) : 1.f;
-      biases[h] = w.bias.data && share.split == 0 ? read_bits(w.bias, index + h) : 0;
+      biases[h] = w.bias.data && threadIdx.z == 0 ? read_bits(w.bias, index + h) : 0;
     }
   }
 
@@ -65,8 +65,9 @@ struct Epilogue {
     const int token = 8 * column + first_token;
     auto each_token = [&](unsigned at, auto word) {
       for (int i = 0; i < 2; ++i) {
-        auto* to = reinterpret_cast<decltype(word(0.f, 0.f))*>(row_at(p.output, share.first_place + token + i, job.output_pitch));
-        if (token + i < share.count) to[8 * strip + at] = word(sums[i], sums[2 + i]);
+        const unsigned place = __shfl_sync(kAllLanes, tile.place, token + i);
+        auto* to = reinterpret_cast<decltype(word(0.f, 0.f))*>(row_at(p.output, place, job.output_pitch));
+        if (token + i < tile.count) to[8 * strip + at] = word(sums[i], sums[2 + i]);
       }
     };
     if (!is_first(p)) return each_token(g, [](float even, float odd) { return pack<T>(even, odd); });

@@ -1,8 +1,9 @@
-// A warp's main loop. A strip is the M side of mma.sync, and tokens are its N side, in columns of 8.
+// The grouped kernel's main loop. A strip is the M side of mma.sync, and tokens are its N side, in columns of 8.
 // Lane 4g + t multiplies rows 2g and 2g + 1.
 //
-// Every warp has its own ring of steps in shared memory, which it refills as it goes, from one strip into its next.
-// Warps therefore do not wait for each other, and short rows keep as many bytes in flight as long ones.
+// Every warp has its own ring of two steps in shared memory, which it refills as it goes, from one strip into its next.
+// Warps therefore do not wait for each other, and short rows keep as many bytes in flight as long ones. A deeper ring
+// leaves room for fewer warps, and is slower.
 #pragma once
 #include "../formats.cuh"
 #include "../mma.cuh"
@@ -29,29 +30,28 @@ struct Ring {
   const unsigned lane = lane_id();
   const uint32_t to_write = settled(lane / 8 * 4 * kStepBytes + (lane % 8 ^ lane / 8 * 2) * 16);
   const uint32_t to_read = settled((lane % 8 * 2 + lane / 8 % 2) * kStepBytes + (lane / 16 ^ lane % 8) * 16);
-  uint32_t last_stage, stage;
+  uint32_t stage, both_stages;  // the sum of the two addresses
 
   // The step that is to be loaded next. `inside` counts this lane's inputs up to the end of the row.
   const char* values;
   int strips_left, step = 0, inside;
   unsigned first_input, scale_row;
 
-  __device__ Ring(const Job& job, const Share& share, int first_strip, int end, uint32_t memory)
-      : job(job), last_stage(settled(memory + (job.stages - 1) * kStageBytes)), stage(memory), strips_left(end - first_strip) {
+  __device__ Ring(const Job& job, int expert, int first_strip, int end, uint32_t memory)
+      : job(job), stage(memory), both_stages(settled(2 * memory + kStageBytes)), strips_left(end - first_strip) {
     const Weights& w = job.p.w;
-    const unsigned first = share.split * job.steps * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
-    values = w.values + unsigned(share.expert) * w.expert_bytes + own * Format::kBits / 8;
-    values = row_at(values, row_of(job, first_strip, lane / 8 * 4), w.row_bytes);
+    const unsigned first = threadIdx.z * job.steps * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
+    values = w.values + unsigned(expert) * w.expert_bytes + own * Format::kBits / 8;
+    values = row_at(values, job.layout.row(first_strip, lane / 8 * 4), w.row_bytes);
     inside = settled(w.columns - own);
     first_input = settled(first + lane / 2 * Format::kGroupInputs);
-    const unsigned row = row_of(job, first_strip, lane % 2 * 8);
-    scale_row = share.expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
+    const unsigned row = job.layout.row(first_strip, lane % 2 * 8);
+    scale_row = expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
     refill(), refill();
-    if (job.stages > 2) refill();
   }
 
   __device__ void wait_for_stage() const {
-    job.stages > 2 ? wait_for_copies<2>() : wait_for_copies<1>();
+    wait_for_copies<1>();
     __syncwarp();
   }
 
@@ -68,7 +68,7 @@ struct Ring {
       if (ends) step = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
     }
     commit_copies();
-    stage += stage == last_stage ? (1 - job.stages) * kStageBytes : kStageBytes;
+    stage = both_stages - stage;
   }
 
   __device__ void refill_factors() const {

@@ -44,13 +44,18 @@ def choose(call: ExpertsCall) -> Choice:
         if tokens_per_expert(call) <= _STREAMING_TOKENS:
             return Choice("streaming", "each expert has few tokens, so reading the weights is all the work")
         return Choice("triton", f"each expert has many tokens, and {no_hopper}")
-    if _is_too_small_for_hopper(call):
-        return Choice("streaming", "the Hopper kernel's tiles would leave multiprocessors idle")
-    return Choice("hopper", "there are enough tiles to fill the GPU")
+    if tokens_per_expert(call) <= _most_streamed_on_hopper(call):
+        return Choice("streaming", "each expert has so few tokens that the Hopper kernel would not repay its start")
+    return Choice("hopper", "there is enough work to keep its pipeline full")
 
 
-def _is_too_small_for_hopper(call: ExpertsCall) -> bool:
-    return len(call.topk_ids) <= 4
+def _most_streamed_on_hopper(call: ExpertsCall) -> float:
+    """Tokens for each expert. Near these counts the two kernels take the same time, so neither side has a cliff."""
+    tiles = min(call.topk_ids.numel(), call.num_experts) * -(-call.w1.values.shape[1] // hopper.TILE_ROWS)
+    if tiles < extension.device_of(call.hidden_states).multiprocessors:
+        return 4
+    is_expanded = call.w1.format.kind != "dense" and not call.w1.format.activations
+    return 2 if is_expanded else 0.5  # the streaming kernel has more warps to expand codes with
 
 
 def _declines(backend: str, call: ExpertsCall) -> str | None:

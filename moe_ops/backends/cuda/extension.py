@@ -16,7 +16,7 @@ class Device(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # the most that a block can have
-    overlaps: bool  # whether the code that it runs lets a kernel start before the last one has ended
+    architecture: int  # of the code that it runs, such as 80, which may be older than the GPU
 
 
 @functools.cache
@@ -47,8 +47,8 @@ def describe(device: torch.device) -> Device | str:
     if reason is None:
         try:
             with torch.cuda.device(device):
-                overlaps = library().compiled_architecture() >= 90
-            return Device((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin, overlaps)
+                code = library().compiled_architecture()
+            return Device((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin, code)
         except RuntimeError as error:
             reason = f"the CUDA extension does not run on {gpu.name}: {error}"
     _warn(reason)

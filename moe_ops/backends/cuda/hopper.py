@@ -9,8 +9,8 @@ from . import limits
 from .extension import device_of, library
 from .records import DTYPES, KINDS, Addresses, Projection, Record, Scratch, Sorted, address, as_plan, tokens_per_expert
 
+TILE_ROWS = 256
 _SCHEMES = {"": 0, "static": 1, "token": 2, "tensor": 2, "group": 3}  # a scale for each token does no worse than one
-DEBUG = [2, 2]
 
 
 def declines(call: ExpertsCall) -> str | None:
@@ -74,7 +74,6 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     h = h8.codes if is_fused else scratch.reserve(2 * tokens * top_k * width)
     y = scratch.reserve(0 if call.batches else 2 * tokens * top_k * hidden)
     kinds, unscaled = [KINDS[w.format.kind] for w in (call.w1, call.w2)], (0, 0, 0, 0)
-    debug = list(DEBUG)
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
         base, tiles, count = at.scratch, order.fill(kernels, call, at), at.slots[0]
@@ -82,12 +81,12 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
         if x8.scheme:
             kernels.quantize((at.x, dtype), count, hidden, kinds[0], base + x8.codes, x_scales, True, at.queue)
         projection = first.record(call.w1, base + x8.codes if x8.scheme else at.x, base + h)
-        plan = (blocks, x_scales, h_scales if is_fused else unscaled, at.saved, debug[0])
+        plan = (blocks, count * top_k, x_scales, h_scales if is_fused else unscaled, at.saved)
         kernels.hopper_project(projection, tiles, plan, at.queue)
         if h8.scheme and not is_fused:
             kernels.quantize((base + h, dtype), count * top_k, width, kinds[1], base + h8.codes, h_scales, False, at.queue)
         projection = second.record(call.w2, base + (h8.codes if h8.scheme else h), at.out if call.batches else base + y)
-        kernels.hopper_project(projection, tiles, (blocks, h_scales, unscaled, 0, debug[1]), at.queue)
+        kernels.hopper_project(projection, tiles, (blocks, count * top_k, h_scales, unscaled, 0), at.queue)
         if not call.batches:
             kernels.combine((base + y, dtype), hidden, at.slots, base + order.places, weighs_last, at.out, at.queue)
 

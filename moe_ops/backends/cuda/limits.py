@@ -15,8 +15,8 @@ def declines(call: ExpertsCall) -> str | None:
         return device
     if call.dtype not in _HALVES:
         return f"activations are {call.dtype}"
-    if call.dtype == torch.bfloat16 and device.capability < (8, 0):
-        return "this GPU has no bfloat16 instructions"
+    if call.dtype == torch.bfloat16 and device.architecture < 80:
+        return "the kernels that run here are for Turing, which has no bfloat16 instructions"
     if call.hidden_size % 32 or call.intermediate_size % 32:
         return f"sizes {call.hidden_size} and {call.intermediate_size} are not both multiples of 32"
     if call.num_experts > MAX_EXPERTS:

@@ -117,11 +117,11 @@ def as_plan(
     planned: ExpertsCall, scratch: Scratch, launch: Callable[[ExpertsCall, Addresses], None]
 ) -> Callable[..., None]:
     """Wraps a chain of launches in what they all need: dense inputs, scratch memory, the device and its stream."""
-    device, overlaps = planned.hidden_states.device, device_of(planned.hidden_states).overlaps
+    device, overlaps = planned.hidden_states.get_device(), device_of(planned.hidden_states).architecture >= 90
     experts, has_wide_ids = planned.num_experts, planned.topk_ids.dtype == torch.int64
 
     def run(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
-        if torch._C._cuda_getDevice() != device.index:
+        if torch._C._cuda_getDevice() != device:
             with torch.cuda.device(device):
                 return run(call, out, saved)
         x, ids, weights = call.hidden_states, call.topk_ids.contiguous(), call.topk_weights.contiguous()
@@ -132,12 +132,15 @@ def as_plan(
         if (expert_map := call.expert_map) is not None:
             expert_map = (expert_map if expert_map.dtype == torch.int32 else expert_map.clamp(-1, experts).int()).contiguous()
         target = out if _is_dense(out) else torch.empty_like(x)
-        memory = torch.empty(scratch.size, dtype=torch.uint8, device=device)
         mapped = 0 if expert_map is None else len(expert_map)
         routing = ids.data_ptr(), address(expert_map), (weights.data_ptr(), DTYPES[weights.dtype])
         slots = (*ids.shape, experts, mapped, has_wide_ids, *routing)
-        queue = torch._C._cuda_getCurrentRawStream(device.index), overlaps
-        launch(call, Addresses(x.data_ptr(), target.data_ptr(), address(saved), memory.data_ptr(), slots, queue))
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        memory = torch._C._cuda_cudaCachingAllocator_raw_alloc(scratch.size, stream)  # a tensor would take 3 us more
+        try:
+            launch(call, Addresses(x.data_ptr(), target.data_ptr(), address(saved), memory, slots, (stream, overlaps)))
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(memory)
         if target is not out:
             out.copy_(target)
 

@@ -10,77 +10,102 @@ from .records import DTYPES, Addresses, Projection, Record, Scratch, Sorted, as_
 
 declines = limits.declines
 
-_STRIP_ROWS, _STEP_BITS = 16, 1024
-_WARP_BYTES = 3 * 2432 + 1024  # of shared memory at the most, for its ring and its sums
-_UNSORTED = (0,) * 8
-DEBUG = [0, 0]
+_STRIP_ROWS = 16
+_BATCH_BITS, _STEP_BITS = 2048, 1024  # of each row, that the direct and the grouped kernel load at a time
+_DIRECT_WARPS = {4: 20, 8: 24, 16: 32}  # that a multiprocessor has registers for, by the bits of a weight
+_GROUPED_WARP_BYTES = 2 * 2432 + 1024  # of shared memory at the most, for a warp's ring and its sums
+_MOST_UNSORTED = 32  # slots, which the grouped kernel groups by itself
+
+
+def is_direct(call: ExpertsCall) -> bool:
+    """The direct kernel saves a few microseconds, until slots share experts or the work outweighs that."""
+    tokens, top_k = call.topk_ids.shape
+    if call.batches or top_k > _DIRECT_WARPS[4]:
+        return False
+    weights = tokens * top_k * (call.w1.values.shape[1] + call.intermediate_size) * call.hidden_size
+    is_brief = weights <= device_of(call.hidden_states).multiprocessors << 20
+    return tokens == 1 or (is_brief and tokens_per_expert(call) <= 0.75 and tokens * top_k <= _MOST_UNSORTED)
+
+
+def direct_span(call: ExpertsCall, p: Projection) -> int:
+    """The inputs of one warp. Best is to load a row all at once, unless large blocks then have to take turns."""
+    tokens, top_k = call.topk_ids.shape
+    together, batch = 1 if p.is_first else top_k, _BATCH_BITS // p.bits
+    batches, blocks = -(-p.columns // batch), p.rows // _STRIP_ROWS * tokens * top_k // together
+    if batches * together <= 4:
+        return batch // 2
+    resident = _DIRECT_WARPS[p.bits] // -(-blocks // device_of(call.hidden_states).multiprocessors)
+    if batches * together <= max(resident, 8 if p.bits == 4 else 16):
+        return min(batch, p.columns)
+    splits = max(1, max(8, resident // 4 * 4) // together)  # the same number of warps for each of four schedulers
+    return batch * -(-batches // splits)
+
+
+def capacity_for(call: ExpertsCall) -> int:
+    return 8 if len(call.topk_ids) <= 8 or tokens_per_expert(call) <= 4 else 32
 
 
 class Block(NamedTuple):
     strips: int  # warps that take different rows
     splits: int  # warps that share a strip's inputs
     rounds: int  # strips that a warp takes in turn
-    staged_bytes: int = 32 << 10
-    stages: int = 3
-    lead: int = 999
 
 
-def is_direct(call: ExpertsCall) -> bool:
-    """Sorting pays once enough slots share an expert."""
-    tokens, top_k = call.topk_ids.shape
-    fits = top_k <= min(24, device_of(call.hidden_states).shared_bytes // (_WARP_BYTES + 512))
-    return fits and not call.batches and (tokens == 1 or (tokens_per_expert(call) <= 0.25 and tokens * top_k <= 64))
+def block_for(steps: int, capacity: int, load: float) -> Block:
+    """`load` is the strips for each multiprocessor. A warp needs some four steps to repay its start."""
+    if capacity > 8:  # staging many tokens is dear, so as many strips as possible share them
+        return Block(8, 1, max(1, 4 // steps))
+    if steps < 8:
+        return Block(4, 1, max(1, 4 // steps))
+    if load <= 12:  # all run at once, and small blocks spread more evenly
+        return Block(2, 2, 1)
+    if load <= 48 and steps >= 12:  # a few waves, of which the last must be short
+        return Block(2, 4, max(1, 32 // steps))
+    return Block(4, 2, 1)
 
 
-def capacity_for(call: ExpertsCall) -> int:
-    return 8 if min(len(call.topk_ids), 2 * tokens_per_expert(call) + 3) <= 8 else 32
-
-
-def block_for(call: ExpertsCall, p: Projection, capacity: int, together: int) -> Block:
-    steps = -(-p.columns * p.bits // _STEP_BITS)
-    if capacity > 1:
-        return Block(8, 1, max(1, 8 // steps))
-    splits = max(1, min(steps // 2, 8 // together))
-    return Block(max(1, 4 // (splits * together)), splits, 2 if steps == 1 else 1)
-
-
-def _settings(call: ExpertsCall, p: Projection, capacity: int, together: int = 1, index: int = 0) -> Record:
-    block = block_for(call, p, capacity, together)
-    steps = -(-p.columns * p.bits // (_STEP_BITS * block.splits))
-    room = block.staged_bytes * p.bits // (2 * _STEP_BITS * block.splits * together)
-    return *block[:3], block.stages, block.lead, max(capacity, min(room, min(capacity, len(call.topk_ids)) * steps)), device_of(call.hidden_states).shared_bytes, DEBUG[index]
+def _grouped_settings(call: ExpertsCall, p: Projection, capacity: int) -> Record:
+    device, steps = device_of(call.hidden_states), -(-p.columns * p.bits // _STEP_BITS)
+    experts = call.num_experts * min(1, tokens_per_expert(call))
+    block = block_for(steps, capacity, experts * p.rows / _STRIP_ROWS / device.multiprocessors)
+    staged_bytes = min((24 if capacity == 8 else 48) << 10, device.shared_bytes - 8 * _GROUPED_WARP_BYTES)
+    room = staged_bytes * p.bits // (2 * _STEP_BITS * block.splits)
+    needed = min(capacity, len(call.topk_ids)) * -(-steps // block.splits)
+    return *block, max(capacity, min(room, needed)), device.shared_bytes
 
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     first, second = Projection(call, True, call.weight_on_input), Projection(call, False, not call.weight_on_input)
-    return (_plan_direct if is_direct(call) else _plan_sorted)(call, first, second)
+    return (_plan_direct if is_direct(call) else _plan_grouped)(call, first, second)
 
 
 def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
-    project, scratch = library().stream_project, Scratch()
+    project, scratch = library().stream_direct, Scratch()
     scratch.reserve(2 * call.topk_ids.numel() * call.intermediate_size)
-    settings = _settings(call, first, 1), _settings(call, second, 1, call.topk_ids.shape[1], 1)
+    spans = direct_span(call, first), direct_span(call, second)
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
-        project(first.record(call.w1, at.x, at.scratch), at.slots, _UNSORTED, settings[0], at.queue)
-        project(second.record(call.w2, at.scratch, at.out), at.slots, _UNSORTED, settings[1], at.queue)
+        project(first.record(call.w1, at.x, at.scratch), at.slots, spans[0], at.queue)
+        project(second.record(call.w2, at.scratch, at.out), at.slots, spans[1], at.queue)
 
     return as_plan(call, scratch, launch)
 
 
-def _plan_sorted(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
-    kernels, scratch, capacity = library(), Scratch(), capacity_for(call)
+def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
+    kernels, scratch, capacity, slots = library(), Scratch(), capacity_for(call), call.topk_ids.numel()
     order = Sorted(call, capacity, scratch)
-    widths = second.columns, 0 if call.batches else second.rows
-    h, y = (scratch.reserve(2 * call.topk_ids.numel() * width) for width in widths)
-    settings, dtype = [_settings(call, p, capacity, 1, i) for i, p in enumerate((first, second))], DTYPES[call.dtype]
+    sorts = bool(call.batches) or slots > _MOST_UNSORTED or capacity > 8
+    unsorted = (*order.sizes, *[0] * len(order.offsets))
+    h, y = (scratch.reserve(2 * slots * width) for width in (second.columns, 0 if call.batches else second.rows))
+    settings, dtype = [_grouped_settings(call, p, capacity) for p in (first, second)], DTYPES[call.dtype]
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
-        base, tiles = at.scratch, order.fill(kernels, call, at)
+        base = at.scratch
+        tiles, places = (order.fill(kernels, call, at), base + order.places) if sorts else (unsorted, 0)
         target = at.out if call.batches else base + y
-        kernels.stream_project(first.record(call.w1, at.x, base + h), at.slots, tiles, settings[0], at.queue)
-        kernels.stream_project(second.record(call.w2, base + h, target), at.slots, tiles, settings[1], at.queue)
+        kernels.stream_grouped(first.record(call.w1, at.x, base + h), at.slots, tiles, settings[0], at.queue)
+        kernels.stream_grouped(second.record(call.w2, base + h, target), at.slots, tiles, settings[1], at.queue)
         if not call.batches:
-            kernels.combine((base + y, dtype), second.rows, at.slots, base + order.places, False, at.out, at.queue)
+            kernels.combine((base + y, dtype), second.rows, at.slots, places, False, at.out, at.queue)
 
     return as_plan(call, scratch, launch)

@@ -2,7 +2,7 @@
 
 from .activations import activate_back
 from .backward import project_back
-from .experts import candidate_tiles, grouped_mm, plan_experts, tuning, tuning_key, warm_up_token_counts
+from .experts import candidate_tiles, grouped_mm, plan_experts, tuning, tuning_key
 from .outer import sum_outer_products
 from .routing import route
 from .sorting import sort_tokens
@@ -25,5 +25,4 @@ __all__ = [
     "sum_segments",
     "tuning",
     "tuning_key",
-    "warm_up_token_counts",
 ]

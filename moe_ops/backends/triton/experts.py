@@ -1,7 +1,6 @@
 """The layer as four launches: sort, first projection with its activation, second projection, and combine."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -38,15 +37,6 @@ def tuning_key(call: ExpertsCall) -> str:
 def candidate_tiles(call: ExpertsCall) -> list[Tiles]:
     """The values that `tuning[tuning_key(call)]` may take. The first is the default."""
     return tiles.list_tiles(_describe(call), describe_device(call.hidden_states.device))
-
-
-def warm_up_token_counts(call: ExpertsCall) -> list[int]:
-    """The least token count that reaches each tile choice of this layer. After these, no count compiles anything."""
-    if call.batch_invariant:
-        return [1]
-    limits = (int(most) * _global_experts(call) for most in tiles.HEIGHTS.values() if most < math.inf)
-    counts = {1, *(slots // max(call.topk_ids.shape[1], 1) + 1 for slots in limits)}
-    return sorted(count for count in counts if count <= call.chunk_size)
 
 
 def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None, top_k: int) -> Tensor:
