@@ -43,7 +43,7 @@ def compiling_for(capability):
 
 
 def compile_layer(capability, format, dtype, tokens, trains):
-    """The shared memory that each kernel of a forward pass takes, and of a backward pass if it `trains`."""
+    """The name, shared memory and PTX of each kernel of a forward pass, and of a backward pass if it `trains`."""
     sizes = {"experts": 2, "hidden": 1024, "intermediate": 1024}
     case = make_case(Backend("triton", "cpu"), format, dtype, tokens=tokens, **sizes)
     case.x.requires_grad_(trains)
@@ -52,4 +52,4 @@ def compile_layer(capability, format, dtype, tokens, trains):
         out = case.run()
         if trains:
             out.backward(out.detach())
-    return [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    return [(kernel.name, kernel.metadata.shared, kernel.asm["ptx"]) for kernel in kernels]

@@ -68,6 +68,12 @@ def test_a_weight_stack_past_2_to_the_31(gpu_backend, format):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.parametrize("format", ["int4-g128+zp", "int4", "int8"])
+def test_many_tokens_on_rows_with_one_scale(gpu_backend, format):
+    """No load slows the loop down, so a product is still running when the next step expands its weights."""
+    make_case(gpu_backend, format, FP16, tokens=150, hidden=128, intermediate=512).check()
+
+
 def test_no_tokens(backend):
     case = make_case(backend, tokens=0)
     assert case.run().shape == (0, 64)
@@ -176,6 +182,11 @@ def test_views(backend, view):
     case.replace(ids=VIEWS[view](case.ids), weights=VIEWS[view](case.weights)).check()
     case.replace(x=VIEWS[view](case.x)).check()
     case.check(case.run(out=VIEWS[view](torch.zeros_like(case.x))))
+
+
+def test_chunks_of_one_row_with_an_odd_pitch(backend):
+    case = make_case(backend, chunk_size=1)
+    case.replace(x=torch.nn.functional.pad(case.x, (0, 1))[:, :-1]).check()
 
 
 def test_one_row_expanded_to_all_tokens(backend):

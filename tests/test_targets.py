@@ -1,6 +1,7 @@
 """The Triton kernels compile for each generation of GPU and fit its shared memory. The interpreter shows neither."""
 
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -33,6 +34,7 @@ def compiler():
         (89, "fp8-token", FP16, 200, False),
         (90, "dense", BF16, 2000, True),
         (90, "int4-g32+zp+perm", BF16, 10, True),
+        (90, "int4-g128+zp", FP16, 200, True),
         (90, "fp8-b128x128-group", BF16, 200, False),
         (100, "dense", BF16, 2000, True),
         (120, "dense", BF16, 200, True),
@@ -41,8 +43,11 @@ def compiler():
 )
 def test_a_layer_compiles_and_fits(compiler, capability, format, dtype, tokens, trains):
     kernels = compiler.submit(compile_layer, capability, format, dtype, tokens, trains).result()
-    assert {"_sort", "_project", "_combine", *["_project_back"] * trains} <= {name for name, _ in kernels}
-    assert [kernel for kernel in kernels if kernel[1] > 1024 * SHARED_MEMORY[capability]] == []
+    assert {"_sort", "_project", "_combine", *["_project_back"] * trains} <= {name for name, *_ in kernels}
+    for name, shared, ptx in kernels:
+        assert shared <= 1024 * SHARED_MEMORY[capability], name
+        if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):  # an operand is in registers, which a loop reuses
+            assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}, name
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -9,6 +9,10 @@
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
+#ifndef MOE_LANES
+#define MOE_LANES 0
+#define MOE_ARRIVE arrive_as_warp
+#endif
 namespace moe {
 
 constexpr int kUpright = 256;  // as a width
@@ -23,6 +27,7 @@ struct ProductBase {
   static constexpr int kRegisters = 224;  // of a multiplying thread; the loaders get the rest
   static constexpr int kScaleBytes = 0;  // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
+  static constexpr bool kEachLaneFrees = MOE_LANES;
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const Ring& ring, int index) {
@@ -40,7 +45,7 @@ struct ProductBase {
 template <class T, class Input>
 struct Plain : ProductBase<T, Input, 128, 1> {
   static constexpr int kWidest = 112, kRegisters = 216;
-  static constexpr bool kScalesTokensLast = sizeof(Input) == 1;
+  static constexpr bool kScalesTokensLast = sizeof(Input) == 1, kEachLaneFrees = false;
 
   template <int kWidth>
   __device__ __forceinline__ static void multiply(float (&result)[2][64], Ring& ring, int group) {
@@ -110,7 +115,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
         if (pair && left) await();
         wait_for_products<0>();
         pin<64>(part);
-        if (pair) empty.arrive_as_warp();
+        if (pair) empty.MOE_ARRIVE();
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[pair][i] = fmaf(part[i], factors[i / 32 * 2 + i / 2 % 2], sums[pair][i]);
         pin<64>(sums[pair]);
@@ -133,7 +138,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
       for (int i = 0; i < kWidth / 4; ++i) of_tokens[i] = scales.tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
       wait_for_products<0>();
       pin<kWidth / 2>(parts[0]), pin<kWidth / 2>(parts[1]);
-      ring.empty().arrive_as_warp();
+      ring.empty().MOE_ARRIVE();
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         const int pair = j % 2, i = j / 2;
@@ -242,7 +247,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
           mma<T>(sums[pair] + 4 * n, a[slice][pair], b[n][2 * slice], b[n][2 * slice + 1]);
         }
       }
-      ring.empty().arrive_as_warp();
+      ring.empty().MOE_ARRIVE();
     }
   }
 
@@ -267,7 +272,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
       ring.advance();
       if (left) ring.wait_until_full(), codes.load(ring), codes.expand(ring, 0, a[0]);
       wait_for_products<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
-      empty.arrive_as_warp();
+      empty.MOE_ARRIVE();
     }
     pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
   }

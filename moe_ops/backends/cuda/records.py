@@ -63,9 +63,12 @@ class Projection:
         self.rest = (_activation(call.activation if is_first else None), DTYPES[call.dtype], weighted)
 
     def record(self, weight: Weight, source: int, target: int) -> Record:
-        of_groups, of_rows = (weight.scale, weight.global_scale) if self.has_groups else (None, weight.scale)
-        addresses = weight.values.data_ptr(), address(of_groups), address(weight.zp), address(of_rows)
-        return (*self.layout, *addresses, (address(weight.bias), self.bias_dtype)), *self.rest, source, target
+        values, _, bias, scale, zeros, global_scale, *_ = weight
+        if scale is None and bias is None:
+            return (*self.layout, values.data_ptr(), 0, 0, 0, (0, 0)), *self.rest, source, target
+        of_groups, of_rows = (scale, global_scale) if self.has_groups else (None, scale)
+        addresses = values.data_ptr(), address(of_groups), address(zeros), address(of_rows)
+        return (*self.layout, *addresses, (address(bias), self.bias_dtype)), *self.rest, source, target
 
 
 class Scratch:
@@ -118,23 +121,21 @@ def as_plan(
 ) -> Callable[..., None]:
     """Wraps a chain of launches in what they all need: dense inputs, scratch memory, the device and its stream."""
     device, overlaps = planned.hidden_states.get_device(), device_of(planned.hidden_states).architecture >= 90
-    experts, has_wide_ids = planned.num_experts, planned.topk_ids.dtype == torch.int64
+    readable = _make_readable(planned)
+    is_readable = all(before is after for before, after in zip(planned, readable, strict=True))
+    mapped = 0 if planned.expert_map is None else len(planned.expert_map)
+    counts = planned.topk_ids.shape[1], planned.num_experts, mapped, planned.topk_ids.dtype == torch.int64
+    weights_dtype = DTYPES[readable.topk_weights.dtype]
 
     def run(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
         if torch._C._cuda_getDevice() != device:
             with torch.cuda.device(device):
                 return run(call, out, saved)
-        x, ids, weights = call.hidden_states, call.topk_ids.contiguous(), call.topk_weights.contiguous()
-        if not _is_dense(x):
-            x = x.clone(memory_format=torch.contiguous_format)
-        if weights.dtype == torch.float64:
-            weights = weights.float()
-        if (expert_map := call.expert_map) is not None:
-            expert_map = (expert_map if expert_map.dtype == torch.int32 else expert_map.clamp(-1, experts).int()).contiguous()
+        if not is_readable or call.hidden_states.data_ptr() % 16:  # chunks of one row differ in their alignment
+            call = _make_readable(call)
+        x, ids, weights = call.hidden_states, call.topk_ids, (call.topk_weights.data_ptr(), weights_dtype)
         target = out if _is_dense(out) else torch.empty_like(x)
-        mapped = 0 if expert_map is None else len(expert_map)
-        routing = ids.data_ptr(), address(expert_map), (weights.data_ptr(), DTYPES[weights.dtype])
-        slots = (*ids.shape, experts, mapped, has_wide_ids, *routing)
+        slots = (ids.shape[0], *counts, ids.data_ptr(), address(call.expert_map), weights)
         stream = torch._C._cuda_getCurrentRawStream(device)
         memory = torch._C._cuda_cudaCachingAllocator_raw_alloc(scratch.size, stream)  # a tensor would take 3 us more
         try:
@@ -145,6 +146,19 @@ def as_plan(
             out.copy_(target)
 
     return run
+
+
+def _make_readable(call: ExpertsCall) -> ExpertsCall:
+    """Copies the inputs whose layout or type the kernels do not take."""
+    x, weights, expert_map = call.hidden_states, call.topk_weights, call.expert_map
+    if expert_map is not None and expert_map.dtype != torch.int32:
+        expert_map = expert_map.clamp(-1, call.num_experts).int()
+    return call._replace(
+        hidden_states=x if _is_dense(x) else x.clone(memory_format=torch.contiguous_format),
+        topk_weights=(weights.float() if weights.dtype == torch.float64 else weights).contiguous(),
+        topk_ids=call.topk_ids.contiguous(),
+        expert_map=None if expert_map is None else expert_map.contiguous(),
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -33,6 +33,9 @@ class Settings(NamedTuple):
     blocks: int
     has_halves: bool  # all gate rows come before the up rows
     whole_blocks: bool  # in each half, a program's rows share their FP8 scales
+    # Triton 3.6 lets Hopper's product run on while the next step overwrites the registers that hold its weights.
+    # A use of the sums, though it does nothing, makes each step wait.
+    awaits_products: bool
 
 
 def project(
@@ -51,7 +54,8 @@ def project(
     x, x_scale = dense(x), None
     stack, layout = describe_weight(weight, x.shape[1])
     projection = Projection(weight.format, layout.rows, layout.columns, x.element_size())
-    if rounds_inputs(projection, describe_device(x.device)):
+    device = describe_device(x.device)
+    if rounds_inputs(projection, device):
         x, x_scale = round_inputs(x, weight)
     gated = activation is not None and activation.is_gated
     width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
@@ -60,7 +64,10 @@ def project(
     seams = math.gcd(layout.block_rows, out.shape[1]) if has_halves else layout.block_rows
     whole_blocks = layout.block_rows > 0 and seams % (width if has_halves else tile.block_n) == 0
     input_groups = 0 if x_scale is None else x_scale.shape[1]
-    settings = Settings(top_k, gated, activation is not None, input_groups, width, blocks, has_halves, whole_blocks)
+    awaits = tile.weights_first and x_scale is None and device.capability == 90 and not triton.knobs.runtime.interpret
+    settings = Settings(
+        top_k, gated, activation is not None, input_groups, width, blocks, has_halves, whole_blocks, awaits
+    )
     launch(
         _project,
         table.shape[0] * blocks,
@@ -184,6 +191,8 @@ def _linear(
             total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
         else:
             total = tl.dot(left, right, total, input_precision="ieee", out_dtype=sum_dtype)
+            if S.awaits_products:
+                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
     if TILE.weights_first:
         total = total.T
 
