@@ -13,7 +13,7 @@ TUNED_WITH = "release 13.0"
 
 done = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 print(done.stdout, end="")
-if slow := SLOW.search(done.stdout):
-    if TUNED_WITH in subprocess.run([sys.argv[1], "--version"], capture_output=True, text=True).stdout:
-        sys.exit(f"error: ptxas made a kernel slow ({slow[0]})")
+slow = SLOW.search(done.stdout)
+if slow and TUNED_WITH in subprocess.run([sys.argv[1], "--version"], capture_output=True, text=True).stdout:
+    sys.exit(f"error: ptxas made a kernel slow ({slow[0]})")
 sys.exit(done.returncode)

@@ -29,6 +29,7 @@ ONE_OF_EACH_KIND = ["dense", "int4-g32+zp", "int8-g32", "int8-token", "fp8-b128x
 # An element's largest error, as a share of its row's size: about six times the noise of the roundings allowed.
 TOLERANCES = {BF16: 0.025, FP16: 0.004, FP32: 1e-4, torch.float64: 1e-6}
 TOLERANCES_IN_8_BITS = {"fp8": 0.22, "int8": 0.12}
+FP8_TAIL = 1.5  # in a layer of 64 by 32, exact FP8 arithmetic puts single elements up to 1.4 tolerances off
 
 
 class Backend(NamedTuple):
@@ -140,7 +141,8 @@ class Case:
             format = parse_format(getattr(weight, "format", "dense"))
             if format.activations and (self.may_decline or self.backend.name not in ("torch", "streaming")):
                 tolerance = max(tolerance, TOLERANCES_IN_8_BITS[format.kind])
-        assert_rows_close(got[rows], expected, tolerance, sizes, has_even_noise=self.w2.shape[2] >= 32)
+        tail = FP8_TAIL if tolerance == TOLERANCES_IN_8_BITS["fp8"] else 1
+        assert_rows_close(got[rows], expected, tolerance * tail, sizes, 0.4 / tail if self.w2.shape[2] >= 32 else None)
         return got
 
 
@@ -222,7 +224,7 @@ def oracle(x, w1, w2, weights, ids, expert_map=None, w1_bias=None, w2_bias=None,
     return out, sizes.sqrt()
 
 
-def assert_rows_close(got, expected, tolerance, sizes=None, has_even_noise=False):
+def assert_rows_close(got, expected, tolerance, sizes=None, most_noise=None):
     """Bound each element by its own row's size, so that one bad row cannot hide among good ones."""
     expected = expected.double()
     sizes = _rms(expected)[:, None] if sizes is None else sizes
@@ -235,8 +237,8 @@ def assert_rows_close(got, expected, tolerance, sizes=None, has_even_noise=False
             f"[{row}, {column}] is {got[row, column]:.5g}, not {expected[row, column]:.5g}: {shares.max():.3g} times "
             f"the bound. {(shares > 1).sum()} of {list(got.shape)} elements are off, in rows {bad_rows[:20]}"
         )
-    if has_even_noise and got.numel() >= 256:
-        assert _rms(shares.flatten()) < 0.4, "no element is far off, but together they are too noisy"
+    if most_noise and got.numel() >= 256:
+        assert _rms(shares.flatten()) < most_noise, "no element is far off, but together they are too noisy"
 
 
 def assert_same_bits(got, expected):

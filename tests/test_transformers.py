@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from reference import assert_rows_close
+from safetensors.torch import load_file, save_file
 from saved import FOLDER, NAMES, PREFIX, Saved, error_bound, expected, relative_error
 
 import moe_ops
@@ -97,7 +97,7 @@ def test_granite_matches_in_float32():
 @torch.no_grad()
 def test_granites_layer_shape_matches_in_bfloat16(device):
     sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
-    model = tiny("granitemoe", **sizes).to(device, torch.bfloat16).float()
+    model = tiny("granitemoe", num_hidden_layers=1, **sizes).to(device, torch.bfloat16).float()
     (experts,), x = experts_of(model), torch.randn(70, 1024).to(device, torch.bfloat16)
     weights, ids = torch.rand(70, 32).to(device, torch.bfloat16).topk(8)
     wanted = experts(x.float(), ids, weights.float())

@@ -9,10 +9,6 @@
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
-#ifndef MOE_LANES
-#define MOE_LANES 0
-#define MOE_ARRIVE arrive_as_warp
-#endif
 namespace moe {
 
 constexpr int kUpright = 256;  // as a width
@@ -27,7 +23,7 @@ struct ProductBase {
   static constexpr int kRegisters = 224;  // of a multiplying thread; the loaders get the rest
   static constexpr int kScaleBytes = 0;  // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
-  static constexpr bool kEachLaneFrees = MOE_LANES;
+  static constexpr bool kEachLaneFrees = true;  // as racecheck needs, where lanes read a stage themselves
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const Ring& ring, int index) {
@@ -115,7 +111,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
         if (pair && left) await();
         wait_for_products<0>();
         pin<64>(part);
-        if (pair) empty.MOE_ARRIVE();
+        if (pair) empty.arrive();
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[pair][i] = fmaf(part[i], factors[i / 32 * 2 + i / 2 % 2], sums[pair][i]);
         pin<64>(sums[pair]);
@@ -138,7 +134,7 @@ struct Blockwise : ProductBase<T, fp8, 128, 1> {
       for (int i = 0; i < kWidth / 4; ++i) of_tokens[i] = scales.tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
       wait_for_products<0>();
       pin<kWidth / 2>(parts[0]), pin<kWidth / 2>(parts[1]);
-      ring.empty().MOE_ARRIVE();
+      ring.empty().arrive();
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         const int pair = j % 2, i = j / 2;
@@ -247,7 +243,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
           mma<T>(sums[pair] + 4 * n, a[slice][pair], b[n][2 * slice], b[n][2 * slice + 1]);
         }
       }
-      ring.empty().MOE_ARRIVE();
+      ring.empty().arrive();
     }
   }
 
@@ -272,7 +268,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
       ring.advance();
       if (left) ring.wait_until_full(), codes.load(ring), codes.expand(ring, 0, a[0]);
       wait_for_products<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
-      empty.MOE_ARRIVE();
+      empty.arrive();
     }
     pin<kWidth / 2>(sums[0]), pin<kWidth / 2>(sums[1]);
   }

@@ -8,15 +8,11 @@
 #include "../mma.cuh"
 #include "strip.cuh"
 
-#ifndef MOE_STYLE
-#define MOE_STYLE 0
-#define MOE_H "128B"
-#endif
 namespace moe::streaming {
 
 // Not through the read-only path: ptxas would move such a load below the wait for the previous kernel.
 __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool is_inside) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::" MOE_H ".v4.u32 {%0, %1, %2, %3}, [%4];}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                : "l"(from), "r"(int(is_inside)));
 }
@@ -87,12 +83,10 @@ struct Batch {
     constexpr int kPairs = kChunkInputs / 4;  // of half a chunk
     const Factors own = kSharesFactors ? Format::factors(factors[0][0], w) : Factors{};
     float2 result{};
-    float parts[2][4] = {};  // one set for all units, or ptxas would run them side by side and spill
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      if (MOE_STYLE == 1 && unit > 0 && unit * kUnitInputs >= left) break;
-      if (MOE_STYLE) for (int i = 0; i < 8; ++i) parts[i / 4][i % 4] = 0.f;
-      else if (t == unit) parts[0][0] = parts[1][1] = parts[0][2] = parts[1][3] = 0.f;
+      if (unit > 0 && unit * kUnitInputs >= left) break;
+      float parts[2][4] = {};
       Factors f{};
       if (kScalesSums) f.zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
       else if (kSharesFactors) f.scales = __shfl_sync(kAllLanes, own.scales, unit, 4);

@@ -5,7 +5,7 @@ import importlib
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,7 +40,7 @@ def describe(device: torch.device) -> Device | str:
         return f"the tensors are on {device.type}"
     if torch.version.hip:
         return "the GPU is not NVIDIA's"
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if (gpu.major, gpu.minor) < (7, 5):
         return f"{gpu.name} is older than Turing"
     reason = why_missing()

@@ -49,7 +49,7 @@ class Rounded:
 
     def __init__(self, scheme: str, rows: int, columns: int, scratch: Scratch, by_group: bool) -> None:
         groups = -(-columns // 128) if scheme == "group" else 1
-        strides = (0, 0) if scheme in ("", "static") else (1, 0) if scheme != "group" else (1, rows) if by_group else (groups, 1)
+        strides = {"": (0, 0), "static": (0, 0), "group": (1, rows) if by_group else (groups, 1)}.get(scheme, (1, 0))
         self.scheme, self.layout = scheme, (_SCHEMES[scheme], *strides)
         self.codes = scratch.reserve(rows * columns * bool(scheme))
         self.offset = scratch.reserve(4 * rows * groups * bool(scheme))
@@ -77,16 +77,17 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
         base, tiles, count = at.scratch, order.fill(kernels, call, at), at.slots[0]
+        slots = count * top_k
         x_scales, h_scales = x8.scales(call.w1, base), h8.scales(call.w2, base)
         if x8.scheme:
             kernels.quantize((at.x, dtype), count, hidden, kinds[0], base + x8.codes, x_scales, True, at.queue)
         projection = first.record(call.w1, base + x8.codes if x8.scheme else at.x, base + h)
-        plan = (blocks, count * top_k, x_scales, h_scales if is_fused else unscaled, at.saved)
+        plan = (blocks, slots, x_scales, h_scales if is_fused else unscaled, at.saved)
         kernels.hopper_project(projection, tiles, plan, at.queue)
         if h8.scheme and not is_fused:
-            kernels.quantize((base + h, dtype), count * top_k, width, kinds[1], base + h8.codes, h_scales, False, at.queue)
+            kernels.quantize((base + h, dtype), slots, width, kinds[1], base + h8.codes, h_scales, False, at.queue)
         projection = second.record(call.w2, base + (h8.codes if h8.scheme else h), at.out if call.batches else base + y)
-        kernels.hopper_project(projection, tiles, (blocks, count * top_k, h_scales, unscaled, 0), at.queue)
+        kernels.hopper_project(projection, tiles, (blocks, slots, h_scales, unscaled, 0), at.queue)
         if not call.batches:
             kernels.combine((base + y, dtype), hidden, at.slots, base + order.places, weighs_last, at.out, at.queue)
 

@@ -60,7 +60,7 @@ def block_for(steps: int, capacity: int, load: float) -> Block:
     if load <= 12:  # all run at once, and small blocks spread more evenly
         return Block(2, 2, 1)
     if load <= 48 and steps >= 12:  # a few waves, of which the last must be short
-        return Block(2, 4, max(1, 32 // steps))
+        return Block(2, 4, max(1, 36 // steps))
     return Block(4, 2, 1)
 
 
