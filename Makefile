@@ -20,6 +20,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(filter-out %.py,$(shell find csrc -type f))
 
 install: $(BUILT)
 

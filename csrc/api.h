@@ -106,7 +106,8 @@ struct GroupedPlan {
 };
 
 struct HopperPlan {
-  int blocks, places;
+  int blocks;
+  int places;  // rows of the second projection's input
   Scales input_scales, output_scales;
   char* saved;  // pre-activations by slot, for training
 };
@@ -116,7 +117,8 @@ int compiled_architecture();  // of the code that the current device runs, such 
 constexpr int kMostShares = 32;
 void sort(Slots slots, Sorted sorted, int* shares, Queue queue);  // `shares` is scratch for [kMostShares, experts]
 void list_batches(Batches batches, Sorted sorted, Queue queue);
-void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort, Queue queue);
+void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort,
+              Queue queue);
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
 
 void stream_direct(Projection projection, Slots slots, int span, Queue queue);  // a warp takes `span` inputs

@@ -64,17 +64,22 @@ struct Integer : FormatBase<T, kBits, 2> {
   __device__ static uint32_t unsigned_bytes(uint32_t halves) {
     return mask_and_flip(halves, 0x00ff00ff, kBits == 8 ? 0x00800080 : 0);
   }
-  __device__ static bool has_other_scales(const Weights& w) { return w.scale_dtype == (kIsBf16<T> ? DType::kFp16 : DType::kBf16); }
+  __device__ static bool has_other_scales(const Weights& w) {
+    return w.scale_dtype == (kIsBf16<T> ? DType::kFp16 : DType::kBf16);
+  }
 
   __device__ static Factors factors(Factors loaded, const Weights& w) {
     if (has_other_scales(w)) loaded.scales = pack<T>(unpack<Other>(loaded.scales).x, unpack<Other>(loaded.scales).y);
-    const uint32_t zeros = kBits == 4 ? permute(loaded.zeros, 0, 0x4140) : unsigned_bytes(permute(loaded.zeros, 0, signed_halves(0)));
-    return {multiply<T>(loaded.scales, powers_of_two<T>(kStillLow)), multiply<T>(zeros, powers_of_two<T>(kLift) | 0x80008000)};
+    const uint32_t zeros =
+        kBits == 4 ? permute(loaded.zeros, 0, 0x4140) : unsigned_bytes(permute(loaded.zeros, 0, signed_halves(0)));
+    return {multiply<T>(loaded.scales, powers_of_two<T>(kStillLow)),
+            multiply<T>(zeros, powers_of_two<T>(kLift) | 0x80008000)};
   }
 
   // The code less its zero point, for a kernel that would rather scale its sums.
   __device__ static uint32_t centre(uint32_t word, int r, Factors f, int row) {
-    return multiply_add<T>(word >> r / 2 * 8 & 0x000f000f << r % 2 * 4, powers_of_two<T>(kLift - r % 2 * 4), spread<T>(f.zeros, row));
+    return multiply_add<T>(word >> r / 2 * 8 & 0x000f000f << r % 2 * 4, powers_of_two<T>(kLift - r % 2 * 4),
+                           spread<T>(f.zeros, row));
   }
   __device__ static float2 scales_of_centred(Factors loaded, const Weights& w) {
     const float2 scales = has_other_scales(w) ? unpack<Other>(loaded.scales) : unpack<T>(loaded.scales);
@@ -85,7 +90,8 @@ struct Integer : FormatBase<T, kBits, 2> {
     return multiply<T>(centre(word, r, f, row), spread<T>(f.scales, row));
   }
   __device__ static uint32_t expand(uint32_t halves, Factors f, int row) {
-    return multiply<T>(multiply_add<T>(unsigned_bytes(halves), powers_of_two<T>(kLift), spread<T>(f.zeros, row)), spread<T>(f.scales, row));
+    return multiply<T>(multiply_add<T>(unsigned_bytes(halves), powers_of_two<T>(kLift), spread<T>(f.zeros, row)),
+                       spread<T>(f.scales, row));
   }
 };
 

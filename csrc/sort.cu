@@ -31,7 +31,8 @@ __device__ int2 sum_before(int2 value) {
   if (lane == 31) of_warp[warp] = sum;
   __syncthreads();
   const int2 earlier = sum_up_to_lane(lane < warp ? of_warp[lane] : int2{});
-  return {__shfl_sync(kAllLanes, earlier.x, 31) + sum.x - value.x, __shfl_sync(kAllLanes, earlier.y, 31) + sum.y - value.y};
+  return {__shfl_sync(kAllLanes, earlier.x, 31) + sum.x - value.x,
+          __shfl_sync(kAllLanes, earlier.y, 31) + sum.y - value.y};
 }
 
 // Slots before `middle` go into counts[expert], and the others into counts[experts + expert].
@@ -104,7 +105,9 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
   while (slot < end) {
     const int expert = expert_of(s, id), place = expert < 0 ? -1 : atomicAdd(counts + expert, 1);
     sorted.places[slot] = place;
-    if (place >= 0) sorted.slots[place] = slot, sorted.tokens[place] = slot / s.top_k, sorted.weights[place] = widen(weight, s.weights.dtype);
+    if (place >= 0)
+      sorted.slots[place] = slot, sorted.tokens[place] = slot / s.top_k,
+      sorted.weights[place] = widen(weight, s.weights.dtype);
     if ((slot += threads) < end) id = id_of(s, slot), weight = read_bits(s.weights, slot);
   }
 }

@@ -42,8 +42,8 @@ __device__ inline Tile tile_of(const Job& job, int ticket, int grain) {
   const Run run = run_of(job.sorted, ticket / job.strips);
   const int local = ticket - run.first_tile * job.strips;
   if (run.count <= job.sorted.capacity) return {run.expert, local, run.first_place, run.count};
-  const int tiles = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain), index = local % tiles;
-  const int each = grains / tiles, extra = grains % tiles;
+  const int tiles = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain);
+  const int index = local % tiles, each = grains / tiles, extra = grains % tiles;
   const int first = (index * each + min(index, extra)) * grain;
   const int count = min((each + (index < extra)) * grain, run.count - first);
   return {run.expert, local / tiles, run.first_place + first, count};
@@ -65,7 +65,8 @@ __device__ inline void deal_tiles(const Job& job) {
     if (Product::kScalesTokensLast) wait_for_previous_kernel();
     if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
     if (job.plan.saved)
-      for (int i = lane; i < tile.count; i += 32) entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
+      for (int i = lane; i < tile.count; i += 32)
+        entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
     if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
     entry.has_terms.arrive();
 

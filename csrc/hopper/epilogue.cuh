@@ -1,8 +1,8 @@
 // From a thread's sums to the output: scales and bias, the activation, rounding, and the stores.
 //
-// A thread has 32 quads of sums, numbered (n, r, c). On its side these are one quad of 32 tokens, and upright 16 quads of
-// two tokens. A quad ends as one word of the output, whose rows are therefore a quarter as many words as there are rows
-// of weights. Eight neighbouring words leave a warp together, which fills whole sectors.
+// A thread has 32 quads of sums, numbered (n, r, c). On its side these are one quad of 32 tokens, and upright 16 quads
+// of two tokens. A quad ends as one word of the output, whose rows are therefore a quarter as many words as there are
+// rows of weights. Eight neighbouring words leave a warp together, which fills whole sectors.
 #pragma once
 #include "pipeline.cuh"
 #include "wgmma.cuh"
@@ -23,7 +23,9 @@ struct Epilogue {
     float &a0, &a1, &b0, &b1;  // the two pairs
   };
 
-  __device__ int token(int n, int r, int c) const { return 8 * r + (kIsUpright ? 16 * warp + lane / 4 : 16 * n + lane % 4 * 2 + c); }
+  __device__ int token(int n, int r, int c) const {
+    return 8 * r + (kIsUpright ? 16 * warp + lane / 4 : 16 * n + lane % 4 * 2 + c);
+  }
   __device__ int quad(int n, int c) const { return kIsUpright ? 8 * n + lane % 4 * 2 + c : 8 * warp + lane / 4; }
   __device__ Quad at(int n, int r, int c) const {
     const int i = 8 * n + (kIsUpright ? 2 : 4) * r + c, j = i + (kIsUpright ? 4 : 2);
@@ -72,7 +74,8 @@ struct Epilogue {
   template <class MakeWord>
   __device__ void store_output(MakeWord word) const {
     using Word = decltype(word(at(0, 0, 0)));
-    store(reinterpret_cast<Word*>(job.p.output), job.p.w.rows / 4, [&](int token) { return tile.first_place + token; }, word);
+    auto place = [&](int token) { return tile.first_place + token; };
+    store(reinterpret_cast<Word*>(job.p.output), job.p.w.rows / 4, place, word);
   }
 
   __device__ static uint2 whole(Quad q) { return {pack<T>(q.a0, q.a1), pack<T>(q.b0, q.b1)}; }
@@ -81,8 +84,11 @@ struct Epilogue {
     each([&](Quad q, int n, int r, int c) {
       const float4 scale = terms.scales[quad(n, c)], bias = terms.biases[quad(n, c)];
       const float2 of_token = terms.tokens[token(n, r, c)];
-      auto apply = [&](float& sum, float scale, float bias) { sum = __fmul_rn(fmaf(sum * scale, of_token.x, bias), of_token.y); };
-      apply(q.a0, scale.x, bias.x), apply(q.a1, scale.y, bias.y), apply(q.b0, scale.z, bias.z), apply(q.b1, scale.w, bias.w);
+      auto apply = [&](float& sum, float scale, float bias) {
+        sum = __fmul_rn(fmaf(sum * scale, of_token.x, bias), of_token.y);
+      };
+      apply(q.a0, scale.x, bias.x), apply(q.a1, scale.y, bias.y);
+      apply(q.b0, scale.z, bias.z), apply(q.b1, scale.w, bias.w);
     });
   }
 
@@ -98,7 +104,8 @@ struct Epilogue {
   // Leaves a gated quad's two results in its first pair.
   __device__ void apply_gate() const {
     const Activation& a = job.p.activation;
-    if (a.function == Function::kSilu) return each([](Quad q, auto...) { q.a0 = silu(q.a0, q.b0), q.a1 = silu(q.a1, q.b1); });
+    if (a.function == Function::kSilu)
+      return each([](Quad q, auto...) { q.a0 = silu(q.a0, q.b0), q.a1 = silu(q.a1, q.b1); });
     each([&](Quad q, auto...) {
       q.a0 = gate(a, q.a0, a.interleaved ? q.a1 : q.b0);
       q.a1 = gate(a, a.interleaved ? q.b0 : q.a1, q.b1);
@@ -113,7 +120,9 @@ struct Epilogue {
       if constexpr (kIsUpright) work(0, 0, 0), work(0, 1, 0);
       else each([&](Quad, int n, int r, int c) { work(n, r, c); });
     };
-    each([&](Quad q, int n, int r, int c) { most_of(n, r, c) = fmaxf(most_of(n, r, c), fmaxf(fabsf(q.a0), fabsf(q.a1))); });
+    each([&](Quad q, int n, int r, int c) {
+      most_of(n, r, c) = fmaxf(most_of(n, r, c), fmaxf(fabsf(q.a0), fabsf(q.a1)));
+    });
     each_token([&](int n, int r, int c) {
       float& own = most_of(n, r, c);
 #pragma unroll
@@ -137,7 +146,8 @@ struct Epilogue {
     if (job.has_terms) apply_terms();
     if (job.plan.saved) save();
     if (!is_gated(job.p)) {
-      if (is_first(job.p)) each([](Quad q, auto...) { q.a0 = relu2(q.a0), q.a1 = relu2(q.a1), q.b0 = relu2(q.b0), q.b1 = relu2(q.b1); });
+      if (is_first(job.p))
+        each([](Quad q, auto...) { q.a0 = relu2(q.a0), q.a1 = relu2(q.a1), q.b0 = relu2(q.b0), q.b1 = relu2(q.b1); });
       return store_output(whole);
     }
     apply_gate();

@@ -4,7 +4,7 @@
 #include "dealer.cuh"
 #include "epilogue.cuh"
 #include "loaders.cuh"
-#include "products.cuh"
+#include "product.cuh"
 
 namespace moe {
 
@@ -32,7 +32,10 @@ __device__ __forceinline__ void compute(const Job& job, Tile tile, Turn turn, Ri
 template <class Product>
 __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
   const int i = threadIdx.x;
-  if (i < kMaxStages) header->full[i].start(1 + kGatherThreads), header->empty[i].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
+  if (i < kMaxStages) {
+    header->full[i].start(1 + kGatherThreads);
+    header->empty[i].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
+  }
   if (i < kEntries) {
     Entry& entry = header->entries[i];
     entry.listed.start(1), entry.has_terms.start(32), entry.done.start(32 * kMultiplyingWarps);

@@ -29,9 +29,11 @@ __device__ inline void load_weights(const Job& job) {
         copy_box(ring.data() + box * kBoxBytes, job.values, ring.full(), at);
         const int group = step * Product::kStepInputs >> p.w.group_shift;
         if (has_scales)
-          copy_box(ring.data() + job.scales_offset + box * scale_bytes, job.scales, ring.full(), {row, group, tile.expert});
+          copy_box(ring.data() + job.scales_offset + box * scale_bytes, job.scales, ring.full(),
+                   {row, group, tile.expert});
         if (has_zeros)
-          copy_box(ring.data() + job.zeros_offset + box * zero_bytes, job.zeros, ring.full(), {row, group, tile.expert});
+          copy_box(ring.data() + job.zeros_offset + box * zero_bytes, job.zeros, ring.full(),
+                   {row, group, tile.expert});
       }
     }
   });
@@ -137,7 +139,8 @@ __device__ inline void load_tokens(const Job& job) {
       ring.wait_until_empty();
       BlockScales& staged = ring.block_scales();
       if constexpr (Product::kScalesEachStep) {
-        const float* const from[] = {scales.data + token_scales[0], scales.data + token_scales[1], weight_scales + weight_scale};
+        const float* const from[] = {scales.data + token_scales[0], scales.data + token_scales[1],
+                                     weight_scales + weight_scale};
         copy_float(staged.tokens + thread + after_forming(from), from[0]);
         copy_float(staged.tokens + thread + kGatherThreads, from[1]);
         if (has_block) copy_float(staged.weights[0] + thread, from[2]);

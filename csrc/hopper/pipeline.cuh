@@ -1,7 +1,7 @@
 // What the roles of the Hopper kernel agree on: the shape of a tile, and the two queues in shared memory.
 //
-// A tile is a strip of 256 weight rows by up to 128 tokens of one expert. A strip is 64 quads of rows, and a quad is two
-// pairs of neighbouring rows: a gate pair and its up pair, or else four rows in a row. Shared memory holds row h of
+// A tile is a strip of 256 weight rows by up to 128 tokens of one expert. A strip is 64 quads of rows, and a quad is
+// two pairs of neighbouring rows: a gate pair and its up pair, or else four rows in a row. Shared memory holds row h of
 // pair b of quad 8w + g as its row 128b + 16w + 8h + g. In that order the tensor cores leave all four sums of a quad
 // with one thread, which therefore activates and stores them with no exchange.
 #pragma once
@@ -25,8 +25,8 @@ struct Job {
   int cue;  // the step at which the next ticket is drawn
   int stages, stage_bytes;
   int groups_per_step;
-  unsigned input_vectors;  // of 16 bytes, in a row
-  int box_tokens;  // of `inputs`, which only the second projection has
+  unsigned input_vectors;           // of 16 bytes, in a row
+  int box_tokens;                   // of `inputs`, which only the second projection has
   int scales_offset, zeros_offset;  // in a stage, which starts with the weights and the tokens' panels
   bool has_terms;
 };

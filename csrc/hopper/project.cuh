@@ -2,7 +2,10 @@
 #pragma once
 #include <algorithm>
 
+#include "blockwise.cuh"
+#include "expanded.cuh"
 #include "kernel.cuh"
+#include "plain.cuh"
 
 namespace moe {
 
@@ -10,7 +13,8 @@ constexpr int kSharedBytes = 227 << 10, kLeadSteps = 4, kBoxTokens = 32;
 
 template <int kRank>
 CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
-                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
+                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
+                     CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {  // from the driver at run time, so that the module loads without one
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -60,8 +64,8 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   job.input_vectors = row / 16;
   if (!is_first(p)) {
     job.box_tokens = std::min(sorted.capacity, kBoxTokens);
-    job.inputs = describe<2>(p.input, 1, {row, cuuint64_t(plan.places)}, {row}, {kPanelBytes, cuuint32_t(job.box_tokens)},
-                             CU_TENSOR_MAP_SWIZZLE_128B);
+    job.inputs = describe<2>(p.input, 1, {row, cuuint64_t(plan.places)}, {row},
+                             {kPanelBytes, cuuint32_t(job.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
   }
 
   int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * sorted.capacity * kPanelBytes;

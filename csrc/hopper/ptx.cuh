@@ -13,7 +13,7 @@ __device__ inline bool is_elected() {
   return result;
 }
 
-// A barrier in shared memory. Its phases have parity 0, 1, 0, ..., and a new one counts as having ended one of parity 1.
+// A barrier in shared memory. Its phases alternate in parity from 0, and it starts as if an odd one had ended.
 struct Barrier {
   uint64_t state;
 
@@ -52,9 +52,12 @@ __device__ inline void copy_float(const float* to, const float* from) {
 
 template <int kRank>
 __device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank]) {
-#define MOE_COPY_BOX(RANK, COORDINATES, ...)                                                                           \
-  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " COORDINATES \
-               "], [%2];" ::"r"(address_of(to)), "l"(&map), "r"(address_of(&done)), "r"(at[0]), __VA_ARGS__ : "memory")
+#define MOE_COPY_BOX(RANK, COORDINATES, ...)                                                  \
+  asm volatile("cp.async.bulk.tensor." RANK                                                   \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " COORDINATES \
+               "], [%2];" ::"r"(address_of(to)),                                              \
+               "l"(&map), "r"(address_of(&done)), "r"(at[0]), __VA_ARGS__                     \
+               : "memory")
   if constexpr (kRank == 2) MOE_COPY_BOX("2d", "{%3, %4}", "r"(at[1]));
   else if constexpr (kRank == 3) MOE_COPY_BOX("3d", "{%3, %4, %5}", "r"(at[1]), "r"(at[2]));
   else MOE_COPY_BOX("5d", "{%3, %4, %5, %6, %7}", "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));

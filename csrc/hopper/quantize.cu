@@ -16,7 +16,8 @@ __device__ float largest(uint4 vector, float most) {
 }
 
 __device__ float largest_of_lanes(float most, int lanes) {
-  for (int distance = 1; distance < lanes; distance *= 2) most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance));
+  for (int distance = 1; distance < lanes; distance *= 2)
+    most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance));
   return most;
 }
 
@@ -26,9 +27,9 @@ __device__ uint32_t round_pair(float low, float high, bool to_integers) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(32 * kWarps) quantize_kernel(const uint4* input, int rows, int vectors,
-                                                               bool to_integers, uint2* codes, Scales scales,
-                                                               bool follows_sort) {
+__global__ void __launch_bounds__(32 * kWarps)
+    quantize_kernel(const uint4* input, int rows, int vectors, bool to_integers, uint2* codes, Scales scales,
+                    bool follows_sort) {
   if (!follows_sort) wait_for_previous_kernel();  // the sort writes nothing that is read here
   let_next_kernel_start();
   const int lane = threadIdx.x, row = blockIdx.x * kWarps + threadIdx.y, start = blockIdx.y * kVectorsPerBatch;
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(32 * kWarps) quantize_kernel(const uint4* inpu
 void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort,
               Queue queue) {
   const auto kernel = input.dtype == DType::kBf16 ? quantize_kernel<bf16> : quantize_kernel<half>;
-  const dim3 grid(ceil_div(rows, kWarps), scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch));
+  const dim3 grid(ceil_div(rows, kWarps),
+                  scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch));
   launch(kernel, grid, dim3(32, kWarps), 0, queue, static_cast<const uint4*>(input.data), rows, columns / 8,
          kind == Kind::kInt8, reinterpret_cast<uint2*>(codes), scales, follows_sort);
 }

@@ -1,8 +1,8 @@
 // The direct kernel's share of a strip that a warp has in flight, in registers.
 //
-// Lane 4g + t reads rows 2g and 2g + 1 in chunks of 16 bytes. A quad's four chunks are a unit, and a batch has up to four.
-// There is one token for the 8 columns of an mma, so column 2u + h takes half h of each chunk of unit u. A lane then
-// loads its inputs once for the whole batch, and the sums of unit t end in lane t of each quad.
+// Lane 4g + t reads rows 2g and 2g + 1 in chunks of 16 bytes. A quad's four chunks are a unit, and a batch has up to
+// four. There is one token for the 8 columns of an mma, so column 2u + h takes half h of each chunk of unit u. A lane
+// then loads its inputs once for the whole batch, and the sums of unit t end in lane t of each quad.
 #pragma once
 #include "../formats.cuh"
 #include "../mma.cuh"
@@ -12,17 +12,19 @@ namespace moe::streaming {
 
 // Not through the read-only path: ptxas would move such a load below the wait for the previous kernel.
 __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool is_inside) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(from), "r"(int(is_inside)));
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(from), "r"(int(is_inside)));
 }
 
 template <class Format, int kUnits>
 struct Batch {
   static constexpr int kBytes = 64 * kUnits;  // of a row
-  static constexpr int kChunkInputs = 128 / Format::kBits, kUnitInputs = 4 * kChunkInputs, kInputs = kUnits * kUnitInputs;
+  static constexpr int kChunkInputs = 128 / Format::kBits, kUnitInputs = 4 * kChunkInputs,
+                       kInputs = kUnits * kUnitInputs;
   static constexpr int kGroups = ceil_div(kChunkInputs, Format::kGroupInputs);  // of a chunk
-  static constexpr bool kSharesFactors = Format::kGroupInputs >= 128;          // lane t then holds those of unit t
+  static constexpr bool kSharesFactors = Format::kGroupInputs >= 128;           // lane t then holds those of unit t
   static constexpr bool kScalesSums = Format::kHasZeros && kSharesFactors;
 
   const Weights& w;
@@ -47,8 +49,9 @@ struct Batch {
 #pragma unroll
     for (int i = 0; i < (kSharesFactors ? 1 : kUnits * kGroups); ++i) {
       const int ahead = i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs;
-      const unsigned group = Format::kHasZeros ? (first_input + own + ahead) >> w.group_shift
-                                               : (first_input + own) / Format::kGroupInputs + ahead / Format::kGroupInputs;
+      const unsigned group = Format::kHasZeros
+                                 ? (first_input + own + ahead) >> w.group_shift
+                                 : (first_input + own) / Format::kGroupInputs + ahead / Format::kGroupInputs;
       const unsigned index = first_scale + group * group_apart;
       const bool is_used = ahead < left - int(own);
       Factors& f = factors[i / kGroups][i % kGroups] = Format::absent(w);
@@ -67,13 +70,15 @@ struct Batch {
     using Vector = std::conditional_t<Format::kBits == 16, uint2, uint4>;
 #pragma unroll
     for (int i = 0; i < sizeof(inputs) / sizeof(Vector); ++i)
-      reinterpret_cast<Vector*>(inputs)[i] = int(own_input()) < left ? __ldcg(reinterpret_cast<const Vector*>(own) + i) : Vector{};
+      reinterpret_cast<Vector*>(inputs)[i] =
+          int(own_input()) < left ? __ldcg(reinterpret_cast<const Vector*>(own) + i) : Vector{};
   }
 
   // Inputs 2 * pair and 2 * pair + 1 of a chunk.
   __device__ static uint32_t expand(const uint32_t (&words)[4], int pair, Factors f, int row) {
     if constexpr (Format::kBits == 16) return words[pair];
-    else if constexpr (Format::kBits == 8) return Format::expand(permute(words[pair / 2], 0, signed_halves(pair % 2)), f, row);
+    else if constexpr (Format::kBits == 8)
+      return Format::expand(permute(words[pair / 2], 0, signed_halves(pair % 2)), f, row);
     else if constexpr (kScalesSums) return Format::centre(words[pair % 4], pair / 4, f, row);
     else return Format::expand(words[pair % 4], pair / 4, f, row);
   }

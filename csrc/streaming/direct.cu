@@ -35,7 +35,8 @@ __device__ inline float multiply_span(const Job& job, unsigned strip, unsigned s
   if (expert < 0) return wait_for_previous_kernel(), 0.f;  // `out` may be the first projection's input
 
   const unsigned index = expert * unsigned(w.rows) + row + lane % 2;
-  const unsigned first_scale = expert * job.expert_scales + (Format::kHasBlocks ? row / kBlockRows * w.groups : row / 2);
+  const unsigned first_scale =
+      expert * job.expert_scales + (Format::kHasBlocks ? row / kBlockRows * w.groups : row / 2);
   values += unsigned(expert) * w.expert_bytes;
   uint32_t weight = 0, bias = 0;
   float scale = 1.f;
@@ -111,7 +112,8 @@ void project(const Projection& p, const Slots& slots, int span, Queue queue) {
   job.group_apart = Format::kHasBlocks ? 1 : w.rows / 2;
   job.expert_scales = w.groups * (Format::kHasBlocks ? ceil_div(w.rows, kBlockRows) : job.group_apart);
   const int together = is_first(p) ? 1 : slots.top_k;
-  const dim3 grid(slots.top_k / together, slots.tokens, w.rows / kStripRows), block(32, ceil_div(w.columns, job.span), together);
+  const dim3 grid(slots.top_k / together, slots.tokens, w.rows / kStripRows),
+      block(32, ceil_div(w.columns, job.span), together);
   auto kernel = direct_kernel<Format, 4, true>;  // the shorter forms have more warps, and so more loads in flight
   if (span <= Batch<Format, 4>::kInputs) kernel = direct_kernel<Format, 4, false>;
   if (span <= Batch<Format, 2>::kInputs) kernel = direct_kernel<Format, 2, false>;

@@ -21,7 +21,8 @@ struct Epilogue {
       : job(job), tile(tile), exchange(memory + 16 * (32 * (threadIdx.y * blockDim.z + threadIdx.z) + lane_id())) {
     const float own = job.p.weighted ? widen(tile.weight, tile.weight_dtype) : 1.f;
 #pragma unroll
-    for (int i = 0; i < 2 * kColumns; ++i) weights[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i / 2 * 8 + first_token + i % 2);
+    for (int i = 0; i < 2 * kColumns; ++i)
+      weights[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i / 2 * 8 + first_token + i % 2);
   }
 
   // Of the warps that split a row's inputs, the first adds the bias.
@@ -77,7 +78,8 @@ struct Epilogue {
         const float other = __shfl_xor_sync(kAllLanes, g < 4 ? sums[2 + i] : sums[i], 16);
         sums[i] = g < 4 ? sums[i] : other, sums[2 + i] = g < 4 ? other : sums[2 + i];
       }
-    each_token(has_halves(p) ? g % 4 * 2 + g / 4 : g, [&](float first, float second) { return T(gate(p.activation, first, second)); });
+    each_token(has_halves(p) ? g % 4 * 2 + g / 4 : g,
+               [&](float first, float second) { return T(gate(p.activation, first, second)); });
   }
 };
 

@@ -8,14 +8,16 @@ namespace moe::streaming {
 namespace {
 
 // The block copies `bytes` of each token, from byte `first`. Past the end of a row they are zeros.
-__device__ inline void stage_tokens(const Projection& p, const Tile& tile, uint32_t to, unsigned first, unsigned bytes) {
+__device__ inline void stage_tokens(const Projection& p, const Tile& tile, uint32_t to, unsigned first,
+                                    unsigned bytes) {
   const unsigned row_bytes = 2 * p.w.columns;
 #pragma unroll 1
   for (unsigned token = threadIdx.y; token < tile.count; token += blockDim.y) {
     const char* from = row_at(p.input + first, __shfl_sync(kAllLanes, tile.source, token), row_bytes);
     const uint32_t row = to + token * bytes, swizzle = swizzle_of(token);
 #pragma unroll 1
-    for (unsigned at = 16 * lane_id(); at < bytes; at += 512) copy_vector(row + (at ^ swizzle), from + at, first + at < row_bytes);
+    for (unsigned at = 16 * lane_id(); at < bytes; at += 512)
+      copy_vector(row + (at ^ swizzle), from + at, first + at < row_bytes);
   }
   commit_copies(), wait_for_copies<0>();
   __syncthreads();
@@ -49,7 +51,8 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
     uint32_t tokens[kColumns];
 #pragma unroll
     for (int n = 0; n < kColumns; ++n)
-      tokens[n] = settled(staged + min(kColumnTokens * n + ring.own_token(), tile.count - 1) * window + ring.own_offset());
+      tokens[n] =
+          settled(staged + min(kColumnTokens * n + ring.own_token(), tile.count - 1) * window + ring.own_offset());
     // Any earlier, and the next kernel's blocks would take the room of this one's.
     if (!is_first(p)) wait_for_previous_kernel(), let_next_kernel_start();
     stage(0);
@@ -103,7 +106,8 @@ void project(const Projection& p, const Slots& slots, const Sorted& sorted, cons
   job.sums_bytes = block.z > 1 ? block.y * block.z * 32 * sizeof(float4) : 0;
   const int bytes = job.sums_at + 2 * job.sums_bytes;
   const auto kernel = sorted.capacity <= kColumnTokens ? grouped_kernel<Format, 1> : grouped_kernel<Format, 4>;
-  if (bytes > 48 << 10) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.most_shared_bytes));
+  if (bytes > 48 << 10)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.most_shared_bytes));
   launch(kernel, grid, block, bytes, queue, job);
 }
 

@@ -63,7 +63,8 @@ __device__ inline Tile unsorted_tile(const Job& job, int index) {
     if (i <= lane) members &= members - 1;
   const unsigned slot = __ffs(members) - 1;
   const uint32_t weight = job.p.weighted ? read_bits(s.weights, slot) : 0;
-  return {__shfl_sync(kAllLanes, expert, leader), count, slot, is_first(job.p) ? slot / s.top_k : slot, weight, s.weights.dtype};
+  return {__shfl_sync(kAllLanes, expert, leader),  count,  slot,
+          is_first(job.p) ? slot / s.top_k : slot, weight, s.weights.dtype};
 }
 
 }  // namespace moe::streaming

@@ -46,7 +46,8 @@ struct Ring {
     inside = settled(w.columns - own);
     first_input = settled(first + lane / 2 * Format::kGroupInputs);
     const unsigned row = job.layout.row(first_strip, lane % 2 * 8);
-    scale_row = expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
+    scale_row =
+        expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
     refill(), refill();
   }
 
@@ -65,7 +66,8 @@ struct Ring {
       if constexpr (kGroups > 0) refill_factors();
       const bool ends = ++step == job.steps;
       values += ends ? job.round_bytes : kStepBytes;
-      if (ends) step = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
+      if (ends)
+        step = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
     }
     commit_copies();
     stage = both_stages - stage;
@@ -74,10 +76,13 @@ struct Ring {
   __device__ void refill_factors() const {
     const Weights& w = job.p.w;
     const unsigned group = min(first_input + step * kStepInputs, job.last_input) >> w.group_shift;
-    const unsigned index = Format::kHasBlocks ? scale_row / kBlockRows * w.groups + group : group * job.group_apart + scale_row;
+    const unsigned index =
+        Format::kHasBlocks ? scale_row / kBlockRows * w.groups + group : group * job.group_apart + scale_row;
     const bool is_used = lane < 2 * kGroups;
-    if (is_used && job.has_scales) copy<HalfScales>(stage + kScalesAt + lane * kHalfBytes, row_at(w.group_scales, index, kHalfBytes));
-    if (Format::kHasZeros && is_used && job.has_zeros) copy<uint2>(stage + kZerosAt + lane * 8, row_at(w.zeros, index, 8));
+    if (is_used && job.has_scales)
+      copy<HalfScales>(stage + kScalesAt + lane * kHalfBytes, row_at(w.group_scales, index, kHalfBytes));
+    if (Format::kHasZeros && is_used && job.has_zeros)
+      copy<uint2>(stage + kZerosAt + lane * 8, row_at(w.zeros, index, 8));
   }
 
   __device__ Factors read_factors(int group) const {
@@ -92,7 +97,9 @@ struct Ring {
   // The token of a column that this lane reads, and where it starts to. A dot product may take its inputs in any order,
   // so with 8-bit codes a lane takes four neighbouring ones.
   __device__ unsigned own_token() const { return Format::kBits == 8 ? lane / 4 : lane % 8; }
-  __device__ unsigned own_offset() const { return (Format::kBits == 8 ? lane % 4 * 8 : lane / 8 * 16) ^ swizzle_of(own_token()); }
+  __device__ unsigned own_offset() const {
+    return (Format::kBits == 8 ? lane % 4 * 8 : lane / 8 * 16) ^ swizzle_of(own_token());
+  }
 
   // The operand for a slice of 16 inputs, from a quarter of the stage.
   __device__ static void expand(const uint32_t (&words)[4], int slice, Factors f, uint32_t (&a)[4]) {
@@ -100,7 +107,8 @@ struct Ring {
     for (int i = 0; i < 4; ++i) {
       const int row = i % 2, pair = slice % 2 * 2 + i / 2;
       if constexpr (Format::kBits == 16) a[i] = words[i];
-      else if constexpr (Format::kBits == 8) a[i] = Format::expand(permute(words[2 * slice + row], 0, signed_halves(i / 2)), f, row);
+      else if constexpr (Format::kBits == 8)
+        a[i] = Format::expand(permute(words[2 * slice + row], 0, signed_halves(i / 2)), f, row);
       else if constexpr (kScalesSums) a[i] = Format::centre(words[slice / 2 * 2 + row], pair, f, row);
       else a[i] = Format::expand(words[slice / 2 * 2 + row], pair, f, row);
     }
@@ -116,7 +124,8 @@ struct Ring {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (slice % kOfQuarter == 0) load_matrices(words, stage + to_read ^ slice / kOfQuarter * 32);
-      if (kGroups && slice % kOfGroup == 0) loaded = read_factors(slice / kOfGroup), f = Format::factors(loaded, job.p.w);
+      if (kGroups && slice % kOfGroup == 0)
+        loaded = read_factors(slice / kOfGroup), f = Format::factors(loaded, job.p.w);
       expand(words, slice % kOfQuarter, f, a);
 #pragma unroll
       for (int n = 0; n < kColumns; ++n) {

@@ -1,4 +1,5 @@
-// A strip is the 16 weight rows of one mma. A gated strip has 8 gate rows and their up rows, so it yields 8 outputs alone.
+// A strip is the 16 weight rows of one mma. A gated strip has 8 gate rows and their up rows, so it yields 8 outputs
+// alone.
 #pragma once
 #include "../numbers.cuh"
 
