@@ -17,7 +17,11 @@ CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&siz
                      CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {  // from the driver at run time, so that the module loads without one
     void* function;
+#if CUDART_VERSION >= 12050
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint32_t ones[] = {1, 1, 1, 1, 1};

@@ -5,6 +5,7 @@
 // then loads its inputs once for the whole batch, and the sums of unit t end in lane t of each quad.
 #pragma once
 #include "../formats.cuh"
+#include "../launch.cuh"
 #include "../mma.cuh"
 #include "strip.cuh"
 
