@@ -4,6 +4,7 @@ It reads the routing on the host, so it serves the CPU. Activations are never ro
 """
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import torch
@@ -13,6 +14,10 @@ from torch.nn import functional
 from ..contract import Activation, ExpertsCall, Weight
 from ..quant.layout import expand_expert
 
+Linear = Callable[[Tensor], Tensor]
+
+_PASS_ROWS = 64
+
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     return _run_experts
@@ -21,20 +26,42 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
 def _run_experts(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
     x, top_k, wide = call.hidden_states, call.topk_ids.shape[1], _wide(call.dtype)
     order, _, offsets = sort_tokens(call.topk_ids, call.num_experts, call.expert_map)
-    weights = call.topk_weights.flatten().to(wide)
+    tokens, weights = order.long() // top_k, call.topk_weights.flatten().to(wide)[order, None]
     total = torch.zeros(out.shape, dtype=wide, device=out.device)
-    for expert, rows in _busy_experts(offsets):
-        first = _projection(call.w1, expert, call.hidden_size, wide)
-        second = _projection(call.w2, expert, call.intermediate_size, wide)
-        # BLAS and vectorised functions round a row by its place among others, so invariant rows go one at a time.
-        for slots in order[rows].split(1) if call.batch_invariant else [order[rows]]:
-            tokens, weight = slots // top_k, weights[slots, None]
-            h = first(x[tokens].to(wide) * weight if call.weight_on_input else x[tokens])
-            if saved is not None:
-                saved[slots] = h.to(call.dtype)
-            y = second(activate(h, call.activation).to(call.dtype))
-            total.index_add_(0, tokens, y if call.weight_on_input else y * weight)
+    first = lru_cache(1)(lambda expert: _projection(call.w1, expert, call.hidden_size, wide))
+    second = lru_cache(1)(lambda expert: _projection(call.w2, expert, call.intermediate_size, wide))
+    for rows, counts in _passes(offsets, call.batch_invariant):
+        inputs = x.index_select(0, tokens[rows]).to(wide)
+        h = _project_each(first, counts, inputs * weights[rows] if call.weight_on_input else inputs)
+        if saved is not None:
+            saved[order[rows]] = h.to(call.dtype)
+        y = _project_each(second, counts, activate(h, call.activation).to(call.dtype).to(wide))
+        total.index_add_(0, tokens[rows], y if call.weight_on_input else y.mul_(weights[rows]))
     out.copy_(total)
+
+
+def _passes(offsets: Tensor, is_invariant: bool) -> Iterator[tuple[slice, dict[int, int]]]:
+    """Sorted rows that are computed together, and how many of them each expert has.
+
+    Experts with few rows share a pass, or its small operations would take a fifth of the time. BLAS and vectorised
+    functions round a row by its place among others, so invariant rows go one at a time.
+    """
+    start, counts = 0, {}
+    for expert, rows in _busy_experts(offsets):
+        if is_invariant:
+            yield from ((slice(row, row + 1), {expert: 1}) for row in range(rows.start, rows.stop))
+            continue
+        counts[expert] = rows.stop - rows.start
+        if rows.stop - start >= _PASS_ROWS:
+            yield slice(start, rows.stop), counts
+            start, counts = rows.stop, {}
+    if counts:
+        yield slice(start, start + sum(counts.values())), counts
+
+
+def _project_each(projection: Callable[[int], Linear], counts: dict[int, int], x: Tensor) -> Tensor:
+    parts = [projection(expert)(part) for expert, part in zip(counts, x.split(list(counts.values())), strict=True)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def activate(h: Tensor, activation: Activation) -> Tensor:
@@ -193,7 +220,7 @@ def _gather(x: Tensor, rows: slice, order: Tensor | None, top_k: int) -> Tensor:
     return (x[rows] if order is None else x[order[rows] // top_k]).to(_wide(x.dtype))
 
 
-def _projection(weight: Weight, expert: int, columns: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _projection(weight: Weight, expert: int, columns: int, dtype: torch.dtype) -> Linear:
     matrix = expand_expert(weight, expert, columns, dtype)
     bias = None if weight.bias is None else weight.bias[expert].to(dtype)
-    return lambda x: functional.linear(x.to(dtype), matrix, bias)
+    return partial(functional.linear, weight=matrix, bias=bias)
