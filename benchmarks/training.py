@@ -79,10 +79,9 @@ def sustained_ms(run: Callable[..., tuple], batches: list[Batch], seconds: float
 def measure(layer: str, tokens: int, backend: str, seconds: float) -> str:
     workload, parameters, forwards = build(layer, backend)
     batches, steps = workload.batches(tokens), [partial(step, forward, parameters) for forward in forwards]
-    turns = [[sustained_ms(run, batches, seconds) for run in steps] for _ in range(4)]
-    ours, theirs = map(
-        statistics.mean, zip(*turns[1:], strict=True)
-    )  # the first turn brings the GPU to its power limit
+    # The first turn brings the GPU to its power limit.
+    _, *turns = ([sustained_ms(run, batches, seconds) for run in steps] for _ in range(4))
+    ours, theirs = map(statistics.mean, zip(*turns, strict=True))
     kept, theirs_kept = (saved_bytes(forward, *batches[0]) / 2**20 for forward in forwards)
     torch.cuda.empty_cache()
     return f"{layer:18}{tokens:7}{ours:12.2f}{theirs:12.2f}{theirs / ours:9.2f}x{kept:13.0f}{theirs_kept:13.0f}"

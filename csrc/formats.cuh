@@ -40,6 +40,7 @@ struct FormatBase {
   static constexpr int kBits = kCodeBits, kScaleBytes = kBytesOfScale;
   static constexpr int kGroupInputs = 32;  // the fewest that share a scale
   static constexpr bool kHasZeros = false, kHasBlocks = false;
+  static constexpr bool kScalesSums = false;  // whether it is less work to take `centre`, and scale a group's sums
   static constexpr float kSumScale = 1.f;
 
   // What stands for scales and zero points that a weight does not have.
@@ -57,7 +58,7 @@ template <class T, int kBits, int kLeastGroup>
 struct Integer : FormatBase<T, kBits, 2> {
   using Other = std::conditional_t<kIsBf16<T>, half, bf16>;
   static constexpr int kGroupInputs = kLeastGroup;
-  static constexpr bool kHasZeros = true;
+  static constexpr bool kHasZeros = true, kScalesSums = kLeastGroup >= 128;
   static constexpr int kLift = kIsBf16<T> ? 127 : 15, kStillLow = kIsBf16<T> ? 6 : 9;  // exponents
 
   __device__ static Factors absent(const Weights&) { return {powers_of_two<T>(0), kBits == 4 ? 0x0808 : 0}; }

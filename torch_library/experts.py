@@ -72,6 +72,11 @@ class ExpertsCall(NamedTuple):
         return self.w1.values.shape[0]
 
     @property
+    def known_experts(self) -> int:
+        """How many experts the ids can name."""
+        return self.num_experts if self.expert_map is None else self.expert_map.shape[0]
+
+    @property
     def hidden_size(self) -> int:
         return self.hidden_states.shape[1]
 
@@ -207,7 +212,7 @@ def _check_routing(call: ExpertsCall) -> None:
     check_tensor("topk_ids", call.topk_ids, (x.shape[0], "top_k"), INDICES, x.device)
     check_tensor("topk_weights", call.topk_weights, call.topk_ids.shape, FLOATS, x.device)
     check_optional("expert_map", call.expert_map, ("global experts",), INDICES, x.device)
-    known = call.num_experts if call.expert_map is None else call.expert_map.shape[0]
+    known = call.known_experts
     if call.global_num_experts != -1 and call.global_num_experts != known:
         source = "w1, with no expert_map," if call.expert_map is None else "expert_map"
         raise ValueError(f"global_num_experts is {call.global_num_experts}, but {source} has {known} experts")

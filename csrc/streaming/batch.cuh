@@ -26,7 +26,6 @@ struct Batch {
                        kInputs = kUnits * kUnitInputs;
   static constexpr int kGroups = ceil_div(kChunkInputs, Format::kGroupInputs);  // of a chunk
   static constexpr bool kSharesFactors = Format::kGroupInputs >= 128;           // lane t then holds those of unit t
-  static constexpr bool kScalesSums = Format::kHasZeros && kSharesFactors;
 
   const Weights& w;
   const int left;  // inputs from the batch's first to the warp's last; chunks past them meet inputs of zero
@@ -80,7 +79,7 @@ struct Batch {
     if constexpr (Format::kBits == 16) return words[pair];
     else if constexpr (Format::kBits == 8)
       return Format::expand(permute(words[pair / 2], 0, signed_halves(pair % 2)), f, row);
-    else if constexpr (kScalesSums) return Format::centre(words[pair % 4], pair / 4, f, row);
+    else if constexpr (Format::kScalesSums) return Format::centre(words[pair % 4], pair / 4, f, row);
     else return Format::expand(words[pair % 4], pair / 4, f, row);
   }
 
@@ -94,7 +93,7 @@ struct Batch {
       if (unit > 0 && unit * kUnitInputs >= left) break;
       float parts[2][4] = {};
       Factors f{};
-      if (kScalesSums) f.zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
+      if (Format::kScalesSums) f.zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
       else if (kSharesFactors) f.scales = __shfl_sync(kAllLanes, own.scales, unit, 4);
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
@@ -107,7 +106,7 @@ struct Batch {
       if (t == unit) result = {parts[0][0] + parts[1][1], parts[0][2] + parts[1][3]};
     }
     float2 scales{1.f, 1.f};
-    if constexpr (kScalesSums) scales = Format::scales_of_centred(factors[0][0], w);
+    if constexpr (Format::kScalesSums) scales = Format::scales_of_centred(factors[0][0], w);
     sums = {fmaf(result.x, scales.x, sums.x), fmaf(result.y, scales.y, sums.y)};
   }
 };

@@ -18,7 +18,6 @@ template <class Format>
 struct Ring {
   static constexpr int kStepInputs = 8 * kStepBytes / Format::kBits, kSlices = kStepInputs / 16;
   static constexpr int kGroups = Format::kScaleBytes ? kStepInputs / Format::kGroupInputs : 0;
-  static constexpr bool kScalesSums = Format::kHasZeros && Format::kGroupInputs >= 128;  // where that is less work
   static constexpr int kHalfBytes = Format::kScaleBytes * (Format::kHasBlocks ? 1 : 8);  // the scales of half a strip
   using HalfScales = std::conditional_t<kHalfBytes == 16, uint4, std::conditional_t<kHalfBytes == 8, uint2, float>>;
 
@@ -109,7 +108,7 @@ struct Ring {
       if constexpr (Format::kBits == 16) a[i] = words[i];
       else if constexpr (Format::kBits == 8)
         a[i] = Format::expand(permute(words[2 * slice + row], 0, signed_halves(i / 2)), f, row);
-      else if constexpr (kScalesSums) a[i] = Format::centre(words[slice / 2 * 2 + row], pair, f, row);
+      else if constexpr (Format::kScalesSums) a[i] = Format::centre(words[slice / 2 * 2 + row], pair, f, row);
       else a[i] = Format::expand(words[slice / 2 * 2 + row], pair, f, row);
     }
   }
@@ -134,8 +133,8 @@ struct Ring {
         else if (half == 0) load_matrices(b[n], from);
         if (slice % kOfGroup == 0)
           for (float& part : parts[n]) part = 0.f;
-        mma<typename Format::T>(kScalesSums ? parts[n] : sums[n], a, b[n][half], b[n][half + 1]);
-        if constexpr (kScalesSums)
+        mma<typename Format::T>(Format::kScalesSums ? parts[n] : sums[n], a, b[n][half], b[n][half + 1]);
+        if constexpr (Format::kScalesSums)
           if (slice % kOfGroup == kOfGroup - 1) {
             const float2 scales = Format::scales_of_centred(loaded, job.p.w);
             for (int i = 0; i < 4; ++i) sums[n][i] = fmaf(parts[n][i], i < 2 ? scales.x : scales.y, sums[n][i]);

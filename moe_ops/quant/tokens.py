@@ -15,8 +15,9 @@ def quantize_tokens(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"hidden_states needs a gradient, which rounding to {scheme} would cut: leave quantize unset")
     size, largest = GROUP_SIZE if scheme == "fp8-group" else 0, 127.0 if scheme == "int8-token" else FP8_MAX
-    scale = (in_groups(x.float(), size).abs().amax(2) / largest).clamp(min=TINY)
-    scaled = by_group(torch.div, x.float(), scale, size)
+    x = x.float()
+    scale = (in_groups(x, size).abs().amax(2) / largest).clamp(min=TINY)
+    scaled = by_group(torch.div, x, scale, size)
     return scaled.round().to(torch.int8) if scheme == "int8-token" else scaled.to(torch.float8_e4m3fn), scale
 
 

@@ -63,12 +63,9 @@ class Projection:
         self.rest = (_activation(call.activation if is_first else None), DTYPES[call.dtype], weighted)
 
     def record(self, weight: Weight, source: int, target: int) -> Record:
-        values, _, bias, scale, zeros, global_scale, *_ = weight
-        if scale is None and bias is None:
-            return (*self.layout, values.data_ptr(), 0, 0, 0, (0, 0)), *self.rest, source, target
-        of_groups, of_rows = (scale, global_scale) if self.has_groups else (None, scale)
-        addresses = values.data_ptr(), address(of_groups), address(zeros), address(of_rows)
-        return (*self.layout, *addresses, (address(bias), self.bias_dtype)), *self.rest, source, target
+        of_groups, of_rows = (weight.scale, weight.global_scale) if self.has_groups else (None, weight.scale)
+        addresses = weight.values.data_ptr(), address(of_groups), address(weight.zp), address(of_rows)
+        return (*self.layout, *addresses, (address(weight.bias), self.bias_dtype)), *self.rest, source, target
 
 
 class Scratch:
@@ -167,4 +164,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def tokens_per_expert(call: ExpertsCall) -> float:
     """On average. Under expert parallelism the slots spread over all ranks' experts."""
-    return call.topk_ids.numel() / max(call.num_experts if call.expert_map is None else len(call.expert_map), 1)
+    return call.topk_ids.numel() / max(call.known_experts, 1)

@@ -51,15 +51,11 @@ def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None,
     return out
 
 
-def _global_experts(call: ExpertsCall) -> int:
-    return call.num_experts if call.expert_map is None else call.expert_map.shape[0]
-
-
 def _describe(call: ExpertsCall) -> Layer:
     first = Projection(call.w1.format, call.w1.values.shape[1], call.hidden_size, call.dtype.itemsize)
     second = Projection(call.w2.format, call.hidden_size, call.intermediate_size, call.dtype.itemsize)
     device = describe_device(call.hidden_states.device)
-    height = tiles.forward_height(call.topk_ids.numel(), max(_global_experts(call), 1), second, device)
+    height = tiles.forward_height(call.topk_ids.numel(), max(call.known_experts, 1), second, device)
     return Layer(first, second, tiles.INVARIANT_HEIGHT if call.batch_invariant else height)
 
 
