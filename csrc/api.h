@@ -78,11 +78,13 @@ struct alignas(16) Run {
   int expert, first_tile, first_place, count;
 };
 
+// A capacity of 256 has two Hopper blocks divide each tile, and load its weights once for both.
 // Up to 32 slots can do without a sort. The pointers are then null, and a place is its slot.
 struct Sorted {
   int capacity, max_tiles;
   Run* runs;       // [max_tiles]; a count of 0 follows the last
   int* tickets;    // a counter for each projection
+  int* finished;   // by expert: a counter of the first projection's stored tiles
   int* places;     // by slot; -1 if skipped
   int* slots;      // by place
   int* tokens;     // by place
@@ -98,6 +100,14 @@ struct Scales {
   float* data;
 };
 
+// A projection's input, in 8 bits if it has scales. With `places`, a token's row goes to those of all its slots.
+struct Prepared {
+  int tokens, top_k;
+  const int* places;
+  char* rows;
+  Scales scales;
+};
+
 struct GroupedPlan {
   int strips, splits;  // of a block's warps
   int rounds;          // strips that a warp takes in turn
@@ -107,7 +117,9 @@ struct GroupedPlan {
 
 struct HopperPlan {
   int blocks;
-  int places;  // rows of the second projection's input
+  int places;          // rows of the input if it has one for each place, or 0 if it has one for each token
+  int awaited_strips;  // of the first projection, if that is the previous kernel
+  bool keeps_rows;     // in L2: those that the first projection gathers, or that the second leaves for the combine
   Scales input_scales, output_scales;
   char* saved;  // pre-activations by slot, for training
 };
@@ -117,9 +129,10 @@ int compiled_architecture();  // of the code that the current device runs, such 
 constexpr int kMostShares = 32;
 void sort(Slots slots, Sorted sorted, int* shares, Queue queue);  // `shares` is scratch for [kMostShares, experts]
 void list_batches(Batches batches, Sorted sorted, Queue queue);
-void quantize(Floats input, int rows, int columns, Kind kind, char* codes, Scales scales, bool follows_sort,
-              Queue queue);
-void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, char* out, Queue queue);
+void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue);
+// `discards` drops `y` from L2 once it is read. Its rows must then be whole lines of 128 bytes.
+void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, bool discards, char* out,
+             Queue queue);
 
 void stream_direct(Projection projection, Slots slots, int span, Queue queue);  // a warp takes `span` inputs
 void stream_grouped(Projection projection, Slots slots, Sorted sorted, GroupedPlan plan, Queue queue);

@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(kThreads) list_kernel(Batches b, Sorted sorted
   for (int tile = used_tiles + expert * threads + thread; tile < sorted.max_tiles; tile += b.experts * threads)
     sorted.runs[tile] = {};
   if (expert == 0 && thread < 2) sorted.tickets[thread] = 0;
+  if (thread == 0) sorted.finished[expert] = 0;
   for (int place = first_place + thread; place < first_place + count; place += threads)
     sorted.tokens[place] = place, sorted.weights[place] = 1.f;
 

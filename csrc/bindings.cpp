@@ -61,7 +61,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("stream_direct", from_values(moe::stream_direct));
   module.def("stream_grouped", from_values(moe::stream_grouped));
 #ifdef MOE_HOPPER
-  module.def("quantize", from_values(moe::quantize));
+  module.def("prepare", from_values(moe::prepare));
   module.def("hopper_project", from_values(moe::hopper_project));
 #endif
 }

@@ -33,12 +33,23 @@ inline void check(cudaError_t error) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
+struct Grid {
+  dim3 blocks;
+  unsigned cluster;  // blocks that run together, and reach each other's shared memory
+
+  template <class Blocks>
+  Grid(Blocks blocks, unsigned cluster = 1) : blocks(blocks), cluster(cluster) {}
+};
+
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes, Queue queue,
+void launch(void (*kernel)(Parameters...), Grid grid, dim3 block, int shared_bytes, Queue queue,
             const Arguments&... arguments) {
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, size_t(shared_bytes), queue.stream, &overlap, queue.overlaps};
+  cudaLaunchAttribute options[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                   {cudaLaunchAttributeClusterDimension}};
+  options[0].val.programmaticStreamSerializationAllowed = queue.overlaps;
+  options[1].val.clusterDim = {grid.cluster, 1, 1};
+  const unsigned used = grid.cluster > 1 ? 2 : queue.overlaps;
+  const cudaLaunchConfig_t config{grid.blocks, block, size_t(shared_bytes), queue.stream, options, used};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

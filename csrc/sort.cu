@@ -100,6 +100,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
   if (blockIdx.x == 0) {
     for (int tile = used_tiles + threadIdx.x; tile < sorted.max_tiles; tile += threads) sorted.runs[tile] = {};
     if (threadIdx.x < 2) sorted.tickets[threadIdx.x] = 0;
+    for (int expert = low; expert < high; ++expert) sorted.finished[expert] = 0;
   }
 
   while (slot < end) {

@@ -62,6 +62,18 @@ def test_real_widths_stay_on_cuda_kernels(cuda_backend, format, hidden, intermed
         case.first(tokens).check(rows=slice((tokens - 1) % 17 if tokens > 8 else 0, None, 17 if tokens > 8 else 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["dense", "fp8-b128x128-group", "fp8-token", "fp8-static", "int8-token"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(64, 2080), (4096, 2048), (14336, 64)])
+def test_crowded_experts_give_the_bits_of_small_chunks(format, hidden, intermediate):
+    """On a Hopper, pairs of blocks share these tiles. A wide layer's rows are sorted first; long rows go in bands."""
+    rows = torch.tensor([1, 17, 0, 65, 257, 600, 9000, 60])  # the last are skipped
+    ids = torch.repeat_interleave(rows)[torch.randperm(rows.sum(), generator=torch.Generator().manual_seed(0))]
+    sizes = {"tokens": len(ids) // 2, "experts": len(rows) - 1, "hidden": hidden, "intermediate": intermediate}
+    case = make_case(Backend("auto", "cuda"), format, batch_invariant=True, **sizes).replace(ids=ids.view(-1, 2).cuda())
+    assert_same_bits(case.check(rows=slice(None, None, 701)), case.run(chunk_size=200))
+
+
 @pytest.mark.parametrize("format", FAST_FORMATS)
 def test_rows_too_long_to_load_at_once(cuda_backend, format):
     for hidden, intermediate, top_k in ((14368, 64, 1), (96, 4128, 5), (1056, 1056, 24)):

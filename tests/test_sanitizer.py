@@ -21,7 +21,7 @@ def check(backend, format, dtype, tokens, **options):
     case.ids[::3, 0] = torch.tensor([3, -1, 2**31 - 1] * tokens)[: len(case.ids[::3])]
     case = case.replace(expert_map=torch.tensor([2, 0, 1], dtype=torch.int32))
     got = case.module().cuda()(case.x.cuda(), case.weights.cuda(), case.ids.cuda())
-    case.check(got.cpu())
+    case.check(got.cpu(), rows=slice(None, None, 1 + tokens // 256))
 
 
 @pytest.mark.parametrize("format", FAST_FORMATS)
@@ -31,6 +31,11 @@ def test_cuda_kernels(cuda_backend, format):
     check(cuda_backend.name, format, BF16, 7)
     check(cuda_backend.name, format, FP16, 19, activation="swigluoai")
     check(cuda_backend.name, format, BF16, 210)
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("dense", 400), ("fp8-b128x128-group", 1540)])
+def test_crowded_experts(cuda_backend, format, tokens):
+    check(cuda_backend.name, format, BF16, tokens, hidden=64, intermediate=2048)
 
 
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp+perm", "fp8-b128x128-group"])

@@ -35,44 +35,66 @@ __device__ inline void write_terms(const Job& job, Tile tile, Terms& terms) {
     terms.tokens[32 * i + lane] = is_first(p) ? float2{inputs[i] * weights[i], 1.f} : float2{inputs[i], weights[i]};
 }
 
-// An expert's tickets take its tiles in turn, strip by strip, so those that share weights run together and meet them
-// in L2. Its places are dealt evenly among the tiles, in multiples of `grain`.
+// A ticket is a turn at a strip, with a tile for each block of the cluster. A band of turns crosses the strips
+// together, so that both the weights and the tokens are met again in L2. An expert's places are dealt evenly among its
+// tiles, in multiples of `grain`. If there is only one grain, each block of the cluster takes it, and stores the same
+// bits.
 __device__ inline Tile tile_of(const Job& job, int ticket, int grain) {
   if (ticket / job.strips >= job.sorted.max_tiles) return {};
   const Run run = run_of(job.sorted, ticket / job.strips);
   const int local = ticket - run.first_tile * job.strips;
-  if (run.count <= job.sorted.capacity) return {run.expert, local, run.first_place, run.count};
-  const int tiles = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain);
-  const int index = local % tiles, each = grains / tiles, extra = grains % tiles;
-  const int first = (index * each + min(index, extra)) * grain;
+  if (run.count <= grain || (run.count <= job.width && job.sharers == 1))
+    return {run.expert, local, run.first_place, run.count, job.sharers};
+  const int turns = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain);
+  const int band = ceil_div(turns, ceil_div(turns, job.band)), top = local / (band * job.strips) * band;
+  const int height = min(band, turns - top), within = local - top * job.strips;
+  const int tiles = turns * job.sharers, index = (top + within % height) * job.sharers + rank_of(job);
+  const int each = grains / tiles, extra = grains % tiles, first = (index * each + min(index, extra)) * grain;
   const int count = min((each + (index < extra)) * grain, run.count - first);
-  return {run.expert, local / tiles, run.first_place + first, count};
+  return {run.expert, within / height, run.first_place + first, count, tiles};
 }
 
 // Tickets come from a counter: in a fixed rotation the blocks would drift apart, and each read the weights again.
-// A ticket is drawn as late as its two trips to L2 allow, which keeps the blocks' loads even.
+// A ticket is drawn as late as its two trips to L2 allow, which keeps the blocks' loads even. In a cluster the
+// cue comes when both blocks have begun the tile, so the second has read the last ticket by then.
+__device__ inline int draw_ticket(const Job& job, Turn turn) {
+  header->cued.wait(turn.count % 2);
+  int ticket = 0;
+  if (threadIdx.x == 0) {
+    ticket =
+        rank_of(job) ? header->ticket : gridDim.x / job.sharers + atomicAdd(job.sorted.tickets + !is_first(job.p), 1);
+    if (job.sharers > 1 && rank_of(job) == 0) send(1, header->ticket, ticket, header->cued);
+  }
+  return __shfl_sync(kAllLanes, ticket, 0);
+}
+
+// Tells the second projection that a tile of the first is stored.
+__device__ inline void report(const Job& job, Turn turn) {
+  turn.entry().done.wait(turn.parity());
+  if (threadIdx.x == 0) count_and_release(job.sorted.finished + turn.entry().tile.expert);
+}
+
 template <class Product>
 __device__ inline void deal_tiles(const Job& job) {
-  const int lane = threadIdx.x % 32, grain = min(Product::kGrain, job.sorted.capacity);
-  int ticket = blockIdx.x;
+  const int lane = threadIdx.x % 32, grain = min(Product::kGrain, job.width);
+  int ticket = blockIdx.x / job.sharers;
   for (Turn turn;; ++turn.count) {
     const Tile tile = tile_of(job, ticket, grain);
     Entry& entry = turn.entry();
     entry.done.wait(turn.parity() ^ 1);
     if (lane == 0) entry.tile = tile, entry.listed.arrive();
+    if (tile.count) {
+      if (Product::kScalesTokensLast && !job.plan.awaited_strips) wait_for_previous_kernel();
+      if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
+      if (job.plan.saved)
+        for (int i = lane; i < tile.count; i += 32)
+          entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
+      if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
+      entry.has_terms.arrive();
+    }
+    if (is_first(job.p) && turn.count) report(job, {turn.count - 1});
     if (tile.count == 0) return;
-
-    if (Product::kScalesTokensLast) wait_for_previous_kernel();
-    if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
-    if (job.plan.saved)
-      for (int i = lane; i < tile.count; i += 32)
-        entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
-    if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
-    entry.has_terms.arrive();
-
-    header->cued.wait(turn.count % 2);
-    if (lane == 0) ticket = gridDim.x + atomicAdd(job.sorted.tickets + !is_first(job.p), 1);
-    ticket = __shfl_sync(kAllLanes, ticket, 0);
+    ticket = draw_ticket(job, turn);
   }
 }
 

@@ -58,6 +58,10 @@ struct Epilogue {
     const int tokens = tile.count - token(0, 0, 0);
     auto to = [&](int n, int r, int c) { return row_at(matrix, row_of_token(token(n, r, c)), pitch * sizeof(Word)); };
     Word* const rows[] = {to(0, 0, 0), to(0, 1, 0)};
+    auto put = [reused = Reused(job.plan.keeps_rows && !is_first(job.p))](Word* to, Word value) {
+      if constexpr (std::is_same_v<Word, uint2>) reused.store(to, value);  // as the second projection's words are
+      else *to = value;
+    };
     each_two([&](int n, int r) {
       const Both both{word(at(n, r, 0)), word(at(n, r, 1))};
       auto is_inside = [&](int c) { return token(n, r, c) - token(0, 0, 0) < tokens; };
@@ -65,8 +69,8 @@ struct Epilogue {
         if (is_inside(0) && 8 * n < quads) *reinterpret_cast<Both*>(rows[r] + 8 * n) = both;
       } else {
         Word *first = n ? to(n, r, 0) : rows[r], *second = to(n, r, 1);
-        if (is_inside(0)) *first = both.first;
-        if (is_inside(1)) *second = both.second;
+        if (is_inside(0)) put(first, both.first);
+        if (is_inside(1)) put(second, both.second);
       }
     });
   }

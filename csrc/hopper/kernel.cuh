@@ -33,7 +33,7 @@ template <class Product>
 __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
   const int i = threadIdx.x;
   if (i < kMaxStages) {
-    header->full[i].start(1 + kGatherThreads);
+    header->full[i].start(1 + kGatherThreads), header->other_empty[i].start(1);
     header->empty[i].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
   }
   if (i < kEntries) {
@@ -42,7 +42,9 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
   }
   if (i == 0) header->cued.start(1);
   if (i == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.values) : "memory");
+  if (i / 32 == 1 && is_first(job.p)) prefetch_weights<Product>(job);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if (job.sharers > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
   __syncthreads();
   if (is_first(job.p)) wait_for_previous_kernel();
   let_next_kernel_start();
@@ -52,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
     if (warp == 0) deal_tiles<Product>(job);
     else if (warp == 1) load_weights<Product>(job);
-    else if (is_first(job.p)) load_tokens<Product, GatheredTokens<Product>>(job);
+    else if (!job.plan.places) load_tokens<Product, GatheredTokens<Product>>(job);
     else load_tokens<Product, AdjacentTokens<Product>>(job);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Product::kRegisters));

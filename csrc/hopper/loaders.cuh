@@ -1,39 +1,58 @@
 // The warps that fill stages. One loads weights by TMA. Two load tokens, and their scales in block FP8.
 //
-// In the second projection only those that read the first one's results wait for it. Weights start to flow at once.
+// The second projection's blocks start as those of the first end. Weights flow at once, and a tile's tokens as soon as
+// the first projection has finished their expert, so no multiprocessor idles in between.
 #pragma once
 #include "pipeline.cuh"
 
 namespace moe {
 
 // A box is half a strip: the same pair of every quad, or the scales of 128 rows. What lies past a tensor reads as zero.
+struct Box {
+  int row, values[5];  // where it starts
+
+  __device__ Box(const Projection& p, int expert, int strip, int half, int byte)
+      : row(has_halves(p) ? row_of(p, strip, 0, half) : row_of(p, strip, half * kQuads / 2, 0)),
+        values{byte, 0, has_halves(p) ? 0 : 2 * half, has_halves(p) ? row / 16 : strip * kQuads / 8, expert} {}
+};
+
+// While the sort runs, L2 can fetch the first steps of what is likely to be among the first tiles.
+template <class Product>
+__device__ inline void prefetch_weights(const Job& job) {
+  const int expert = blockIdx.x / job.strips, strip = blockIdx.x % job.strips;
+  if (expert < job.p.w.experts && is_elected())
+    for (int i = 0; i < 2 * min(2, job.steps); ++i)
+      prefetch_box(job.values, Box(job.p, expert, strip, i % 2, i / 2 * Product::kRowBytes).values);
+}
+
+// In a cluster, each block loads one half for both, once both have freed the stage.
 template <class Product>
 __device__ inline void load_weights(const Job& job) {
   const Projection& p = job.p;
   const bool has_scales = Product::kScaleBytes && p.w.group_scales, has_zeros = Product::kScaleBytes && p.w.zeros;
   const int zero_bytes = job.groups_per_step * kTileRows / 2, scale_bytes = zero_bytes * Product::kScaleBytes;
   constexpr int kBoxBytes = Product::kRowBytes * kTileRows / 2;
-  const int bytes = 2 * (kBoxBytes + has_scales * scale_bytes + has_zeros * zero_bytes);
+  const int bytes = 2 * (kBoxBytes + has_scales * scale_bytes + has_zeros * zero_bytes), rank = rank_of(job);
+  const bool shares = job.sharers > 1;
   Ring ring{job};
   for_each_tile([&](Tile tile, Turn) {
     for (int step = 0; step < job.steps; ++step, ring.advance(), __syncwarp()) {
-      if (step == job.cue) header->cued.arrive_as_warp();
       ring.wait_until_empty();
+      if (shares) {
+        if (is_elected()) header->other_empty[ring.stage].arrive_in(!rank);
+        header->other_empty[ring.stage].wait(ring.parity);
+      }
       if (!is_elected()) continue;
+      if (step == job.cue) header->cued.arrive_expecting(rank * sizeof(header->ticket));
       ring.full().arrive_expecting(bytes);
 #pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        const int row = has_halves(p) ? row_of(p, tile.strip, 0, box) : row_of(p, tile.strip, box * kQuads / 2, 0);
-        const int at[] = {step * Product::kRowBytes, 0, has_halves(p) ? 0 : 2 * box,
-                          has_halves(p) ? row / 16 : tile.strip * kQuads / 8, tile.expert};
-        copy_box(ring.data() + box * kBoxBytes, job.values, ring.full(), at);
-        const int group = step * Product::kStepInputs >> p.w.group_shift;
-        if (has_scales)
-          copy_box(ring.data() + job.scales_offset + box * scale_bytes, job.scales, ring.full(),
-                   {row, group, tile.expert});
-        if (has_zeros)
-          copy_box(ring.data() + job.zeros_offset + box * zero_bytes, job.zeros, ring.full(),
-                   {row, group, tile.expert});
+      for (int half = 0; half < 2; ++half) {
+        const Box box(p, tile.expert, tile.strip, half, step * Product::kRowBytes);
+        const int groups[] = {box.row, step * Product::kStepInputs >> p.w.group_shift, tile.expert};
+        if (!shares || half == rank)
+          copy_box(ring.data() + half * kBoxBytes, job.values, ring.full(), box.values, shares);
+        if (has_scales) copy_box(ring.data() + job.scales_offset + half * scale_bytes, job.scales, ring.full(), groups);
+        if (has_zeros) copy_box(ring.data() + job.zeros_offset + half * zero_bytes, job.zeros, ring.full(), groups);
       }
     }
   });
@@ -50,7 +69,7 @@ __device__ inline uint32_t after_forming(const Value* const (&pointers)[kCount])
   return bits % alignof(Value);
 }
 
-// The first projection's tokens, by cp.async. Eight threads take a row of a panel. These warps get few of the issue
+// Rows that lie by token, by cp.async. Eight threads take a row of a panel. These warps get few of the issue
 // slots, so every instruction counts: rows are copied in runs, with no test for each.
 template <class Product>
 struct GatheredTokens {
@@ -58,8 +77,9 @@ struct GatheredTokens {
 
   const unsigned row = threadIdx.x % kGatherThreads / 8, column = threadIdx.x % 8;
   unsigned sources[kRowsEach] = {};  // in vectors of 16 bytes
+  const Reused reused;
 
-  __device__ GatheredTokens(const Job& job, Tile tile) {
+  __device__ GatheredTokens(const Job& job, Tile tile) : reused(job.plan.keeps_rows) {
 #pragma unroll
     for (int i = 0; i < kRowsEach; ++i)
       if (i * kRowsAtOnce < tile.count) sources[i] = source_of(job, tile, row + i * kRowsAtOnce);
@@ -75,7 +95,7 @@ struct GatheredTokens {
     for (int j = 0; j < kCount * Product::kPanels; ++j) {
       const int i = j / Product::kPanels, panel = j % Product::kPanels;
       const uint32_t to = panels[panel] + (kFirst + i) * kRowsAtOnce * kPanelBytes + (j ? 0 : after_forming(from));
-      copy_vector(to, from[i] + 8 * panel, vector + 8 * panel < job.input_vectors);
+      reused.copy_vector(to, from[i] + 8 * panel, vector + 8 * panel < job.input_vectors);
     }
   }
 
@@ -91,7 +111,7 @@ struct GatheredTokens {
   }
 };
 
-// The second projection's tokens lie next to each other, so TMA can copy them.
+// Rows that lie by place, by TMA.
 template <class Product>
 struct AdjacentTokens {
   const bool is_first_warp = __shfl_sync(kAllLanes, threadIdx.x % kGatherThreads < 32, 0);
@@ -123,8 +143,10 @@ __device__ inline void load_tokens(const Job& job) {
   const bool has_block = thread < 2 * kQuads / 8;
   const float* weight_scales = w.group_scales ? reinterpret_cast<const float*>(w.group_scales) : &kNoScale;
   Ring ring{job};
-  wait_for_previous_kernel();
+  if (!job.plan.awaited_strips) wait_for_previous_kernel();
   for_each_tile([&](Tile tile, Turn) {
+    if (job.plan.awaited_strips)
+      wait_for_count(job.sorted.finished + tile.expert, tile.siblings * job.plan.awaited_strips);
     unsigned token_scales[2] = {}, weight_scale = 0;
     if constexpr (Product::kScalesEachStep)
       for (int i = 0; i < 2; ++i) token_scales[i] = source_of(job, tile, thread + i * kGatherThreads);
@@ -141,12 +163,12 @@ __device__ inline void load_tokens(const Job& job) {
       if constexpr (Product::kScalesEachStep) {
         const float* const from[] = {scales.data + token_scales[0], scales.data + token_scales[1],
                                      weight_scales + weight_scale};
-        copy_float(staged.tokens + thread + after_forming(from), from[0]);
-        copy_float(staged.tokens + thread + kGatherThreads, from[1]);
-        if (has_block) copy_float(staged.weights[0] + thread, from[2]);
+        copy<float>(address_of(staged.tokens + thread + after_forming(from)), from[0]);
+        copy<float>(address_of(staged.tokens + thread + kGatherThreads), from[1]);
+        if (has_block) copy<float>(address_of(staged.weights[0] + thread), from[2]);
         for (unsigned& index : token_scales) index += scales.group_stride;
       } else if (Product::kHasBlocks && has_block) {
-        copy_float(staged.weights[0] + thread, weight_scales + weight_scale);
+        copy<float>(address_of(staged.weights[0] + thread), weight_scales + weight_scale);
       }
       weight_scale += w.group_scales != nullptr;
       tokens.load(ring, tile, vector);
@@ -154,6 +176,7 @@ __device__ inline void load_tokens(const Job& job) {
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_previous_kernel();
 }
 
 }  // namespace moe

@@ -7,6 +7,7 @@
 #pragma once
 #include "../numbers.cuh"
 #include "../routing.cuh"
+#include "global.cuh"
 #include "ptx.cuh"
 
 namespace moe {
@@ -22,14 +23,18 @@ struct Job {
   Sorted sorted;
   HopperPlan plan;
   int strips, steps;
-  int cue;  // the step at which the next ticket is drawn
+  int width, sharers;  // the most tokens of a tile, and the blocks of a cluster, whose tiles have the same weights
+  int band;            // the most turns of an expert that cross the strips together
+  int cue;             // the step at which the next ticket is drawn
   int stages, stage_bytes;
   int groups_per_step;
   unsigned input_vectors;           // of 16 bytes, in a row
-  int box_tokens;                   // of `inputs`, which only the second projection has
+  int box_tokens;                   // of `inputs`, which only rows in the order of their places have
   int scales_offset, zeros_offset;  // in a stage, which starts with the weights and the tokens' panels
   bool has_terms;
 };
+
+__device__ inline int rank_of(const Job& job) { return blockIdx.x & job.sharers - 1; }
 
 // The first row of a quad's pair.
 __device__ inline int row_of(const Projection& p, int strip, int quad, int pair) {
@@ -39,13 +44,14 @@ __device__ inline int row_of(const Projection& p, int strip, int quad, int pair)
 
 struct Tile {
   int expert, strip, first_place;
-  int count;  // of tokens; 0 when there is no more work
+  int count;     // of tokens; 0 when there is no more work
+  int siblings;  // the expert's tiles in a strip
 };
 
 // The row of the input that holds a tile's token. Past the tile's end it is the last token's.
 __device__ inline int source_of(const Job& job, Tile tile, int token) {
   const int place = tile.first_place + min(token, tile.count - 1);
-  return is_first(job.p) ? __ldcg(job.sorted.tokens + place) : place;
+  return job.plan.places ? place : __ldcg(job.sorted.tokens + place);
 }
 
 // What the epilogue makes of a sum: (sum * row scale * token.x + bias) * token.y.
@@ -70,7 +76,8 @@ struct BlockScales {
 
 struct alignas(1024) Header {
   Entry entries[kEntries];
-  Barrier full[kMaxStages], empty[kMaxStages], cued;
+  Barrier full[kMaxStages], empty[kMaxStages], other_empty[kMaxStages], cued;
+  int ticket;  // from the cluster's first block
 };
 
 extern __shared__ Header header[];  // the stages follow it

@@ -26,7 +26,7 @@ struct ProductBase {
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const Ring& ring, int index) {
-    return ring.data() + kTileRows * kRowBytes + index * ring.job.sorted.capacity * kPanelBytes;
+    return ring.data() + kTileRows * kRowBytes + index * ring.job.width * kPanelBytes;
   }
   __device__ static uint64_t weights(const Ring& ring, int pair, int group = 0) {
     return operand(ring.data() + (2 * pair + group) * kQuads * kRowBytes);

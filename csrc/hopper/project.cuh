@@ -9,7 +9,8 @@
 
 namespace moe {
 
-constexpr int kSharedBytes = 227 << 10, kLeadSteps = 4, kBoxTokens = 32;
+constexpr int kSharedBytes = 227 << 10, kLeadSteps = 5, kBoxTokens = 32;
+constexpr int kBandBytes = 18 << 20;  // of tokens, which L2 holds in both of its halves
 
 template <int kRank>
 CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
@@ -61,18 +62,20 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   Job job{describe_values<Product>(p), {}, {}, {}, p, sorted, plan};
   job.strips = ceil_div(w.rows, kTileRows);
   job.steps = ceil_div(w.columns, Product::kStepInputs);
+  job.width = std::min(sorted.capacity, kMaxTokens), job.sharers = sorted.capacity / job.width;
   job.cue = std::max(job.steps - kLeadSteps, 0);
   job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
   job.has_terms = w.row_scales || w.bias.data || p.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
   const cuuint64_t row = w.columns * sizeof(typename Product::Input);
   job.input_vectors = row / 16;
-  if (!is_first(p)) {
-    job.box_tokens = std::min(sorted.capacity, kBoxTokens);
+  job.band = std::max<int>({int(kBandBytes / row / sorted.capacity), plan.blocks / job.sharers / job.strips, 1});
+  if (plan.places) {
+    job.box_tokens = std::min(job.width, kBoxTokens);
     job.inputs = describe<2>(p.input, 1, {row, cuuint64_t(plan.places)}, {row},
                              {kPanelBytes, cuuint32_t(job.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
   }
 
-  int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * sorted.capacity * kPanelBytes;
+  int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * job.width * kPanelBytes;
   if (Product::kHasBlocks) bytes += sizeof(BlockScales);
   if (Product::kScaleBytes && w.group_scales) {
     job.scales = describe_groups(w, w.group_scales, Product::kScaleBytes, job.groups_per_step);
@@ -85,7 +88,8 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   }
   job.stage_bytes = ceil_div(bytes, 1024) * 1024;
   job.stages = std::min<int>((kSharedBytes - sizeof(Header)) / job.stage_bytes, kMaxStages);
-  launch(kernel, plan.blocks, kThreads, sizeof(Header) + job.stages * job.stage_bytes, queue, job);
+  launch(kernel, Grid(plan.blocks - plan.blocks % job.sharers, job.sharers), kThreads,
+         sizeof(Header) + job.stages * job.stage_bytes, queue, job);
 }
 
 template <class T>

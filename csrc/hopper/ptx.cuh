@@ -13,6 +13,13 @@ __device__ inline bool is_elected() {
   return result;
 }
 
+// The same place in the shared memory of another block of the cluster.
+__device__ inline uint32_t address_in(int rank, const void* shared) {
+  uint32_t result;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address_of(shared)), "r"(rank));
+  return result;
+}
+
 // A barrier in shared memory. Its phases alternate in parity from 0, and it starts as if an odd one had ended.
 struct Barrier {
   uint64_t state;
@@ -21,6 +28,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
   }
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
+  __device__ void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  }
   __device__ void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
@@ -46,22 +56,35 @@ struct Barrier {
 // wgmma reads shared memory through another proxy than the one that cp.async writes it through.
 __device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void copy_float(const float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(to)), "l"(from) : "memory");
+// Writes to another block of the cluster, whose barrier expects the bytes.
+__device__ inline void send(int rank, int& to, int value, Barrier& done) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(address_in(rank, &to)),
+               "r"(value), "r"(address_in(rank, &done))
+               : "memory");
 }
 
+// With `to_both`, a box of five axes also lands at the same place in the other block of a cluster of two.
 template <int kRank>
-__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank]) {
-#define MOE_COPY_BOX(RANK, COORDINATES, ...)                                                  \
-  asm volatile("cp.async.bulk.tensor." RANK                                                   \
-               ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " COORDINATES \
-               "], [%2];" ::"r"(address_of(to)),                                              \
-               "l"(&map), "r"(address_of(&done)), "r"(at[0]), __VA_ARGS__                     \
+__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank],
+                                bool to_both = false) {
+#define MOE_COPY_BOX(RANK, OPERANDS, ...)                                                                   \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" OPERANDS \
+               ";" ::"r"(address_of(to)),                                                                   \
+               "l"(&map), "r"(address_of(&done)), "r"(at[0]), "r"(at[1]), ##__VA_ARGS__                     \
                : "memory")
-  if constexpr (kRank == 2) MOE_COPY_BOX("2d", "{%3, %4}", "r"(at[1]));
-  else if constexpr (kRank == 3) MOE_COPY_BOX("3d", "{%3, %4, %5}", "r"(at[1]), "r"(at[2]));
-  else MOE_COPY_BOX("5d", "{%3, %4, %5, %6, %7}", "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+  if constexpr (kRank == 2) MOE_COPY_BOX("2d", " [%0], [%1, {%3, %4}], [%2]");
+  else if constexpr (kRank == 3) MOE_COPY_BOX("3d", " [%0], [%1, {%3, %4, %5}], [%2]", "r"(at[2]));
+  else if (!to_both) MOE_COPY_BOX("5d", " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]", "r"(at[2]), "r"(at[3]), "r"(at[4]));
+  else
+    MOE_COPY_BOX("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], 3", "r"(at[2]), "r"(at[3]),
+                 "r"(at[4]));
 #undef MOE_COPY_BOX
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
 }
 
 }  // namespace moe

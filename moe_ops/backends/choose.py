@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from .. import tuning
 from ..contract import ExpertsCall
 from . import cpu
 from .cuda import extension, hopper, streaming
-from .cuda.records import tokens_per_expert
+from .cuda.records import bits_of, tokens_per_expert
 
 # Where there is no Hopper kernel: past this many tokens for each expert, arithmetic counts, and Triton's tiles win.
 _STREAMING_TOKENS = 24
@@ -44,18 +45,20 @@ def choose(call: ExpertsCall) -> Choice:
         if tokens_per_expert(call) <= _STREAMING_TOKENS:
             return Choice("streaming", "each expert has few tokens, so reading the weights is all the work")
         return Choice("triton", f"each expert has many tokens, and {no_hopper}")
-    if tokens_per_expert(call) <= _most_streamed_on_hopper(call):
-        return Choice("streaming", "each expert has so few tokens that the Hopper kernel would not repay its start")
+    if not _repays_hopper(call):
+        return Choice("streaming", "there is so little work that the Hopper kernel would not repay its start")
     return Choice("hopper", "there is enough work to keep its pipeline full")
 
 
-def _most_streamed_on_hopper(call: ExpertsCall) -> float:
-    """Tokens for each expert. Near these counts the two kernels take the same time, so neither side has a cliff."""
-    tiles = min(call.topk_ids.numel(), call.num_experts) * -(-call.w1.values.shape[1] // hopper.TILE_ROWS)
-    if tiles < extension.device_of(call.hidden_states).multiprocessors:
-        return 4
-    is_expanded = call.w1.format.kind != "dense" and not call.w1.format.activations
-    return 2 if is_expanded else 0.5  # the streaming kernel has more warps to expand codes with
+def _repays_hopper(call: ExpertsCall) -> bool:
+    """Near these bounds the two kernels take the same time, so neither side has a cliff."""
+    tokens, multiprocessors = tokens_per_expert(call), extension.device_of(call.hidden_states).multiprocessors
+    experts = call.num_experts * -math.expm1(-tokens)  # that are likely to have a token
+    first, second = (experts * -(-w.values.shape[1] // hopper.TILE_ROWS) / multiprocessors for w in (call.w1, call.w2))
+    if tokens > (2 if first >= 1 else 4):
+        return True
+    # `first` and `second` are waves of tiles. The fewer bits a weight has, the more waves it takes to hide the last.
+    return first >= 2 / 3 and (first + second) * bits_of(call.w1) >= 36 and not streaming.is_direct(call)
 
 
 def _declines(backend: str, call: ExpertsCall) -> str | None:

@@ -30,6 +30,10 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def bits_of(weight: Weight) -> int:
+    return 4 if weight.format.is_packed else 8 * weight.values.element_size()
+
+
 def _activation(activation: Activation | None) -> Record:
     if activation is None or not activation.is_gated:
         return (_NONE if activation is None else _RELU2, False, 0.0, 0.0, 0.0, 0.0, 0.0)
@@ -47,7 +51,7 @@ class Projection:
         format, values = weight.format, weight.values
         self.rows, self.columns = values.shape[1], call.hidden_size if is_first else call.intermediate_size
         self.is_first = is_first
-        self.bits = 4 if format.is_packed else 8 * values.element_size()
+        self.bits = bits_of(weight)
         self.has_groups = bool(format.group_size)
         self.layout = (
             KINDS[format.kind],
@@ -86,8 +90,10 @@ class Sorted:
     def __init__(self, call: ExpertsCall, capacity: int, scratch: Scratch) -> None:
         slots = call.topk_ids.numel()
         self.sizes = capacity, min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
-        self.offsets = [scratch.reserve(size) for size in (16 * self.sizes[1], 8, *[4 * slots] * 4)]
-        self.places, self.shares = self.offsets[2], scratch.reserve(4 * _MOST_SHARES * call.num_experts)
+        self.offsets = [
+            scratch.reserve(size) for size in (16 * self.sizes[1], 8, 4 * call.num_experts, *[4 * slots] * 4)
+        ]
+        self.places, self.shares = self.offsets[3], scratch.reserve(4 * _MOST_SHARES * call.num_experts)
 
     def record(self, base: int) -> Record:
         return (*self.sizes, *[base + offset for offset in self.offsets])

@@ -106,6 +106,6 @@ def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> C
         kernels.stream_grouped(first.record(call.w1, at.x, base + h), at.slots, tiles, settings[0], at.queue)
         kernels.stream_grouped(second.record(call.w2, base + h, target), at.slots, tiles, settings[1], at.queue)
         if not call.batches:
-            kernels.combine((base + y, dtype), second.rows, at.slots, places, False, at.out, at.queue)
+            kernels.combine((base + y, dtype), second.rows, at.slots, places, False, False, at.out, at.queue)
 
     return as_plan(call, scratch, launch)

@@ -166,4 +166,6 @@ def _fit(tile: Tile, projection: Projection, device: Device) -> Tile:
             tile = tile._replace(block_n=tile.block_n // 2)
         else:
             tile = tile._replace(block_k=tile.block_k // 2)
-    return tile._replace(num_warps=8 if tile.block_m * tile.block_n * sums > 64 * 128 else 4)
+    # A sum of two steps is mostly waiting, which more programs on a multiprocessor hide better than more warps.
+    most_for_four = 128 * 128 if sums > 1 and projection.inputs <= 256 else 64 * 128
+    return tile._replace(num_warps=8 if tile.block_m * tile.block_n * sums > most_for_four else 4)
