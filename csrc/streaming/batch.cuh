@@ -31,7 +31,7 @@ struct Batch {
   const int left;  // inputs from the batch's first to the warp's last; chunks past them meet inputs of zero
   const unsigned t = lane_id() % 4;
   uint32_t codes[kUnits][2][4] = {}, inputs[kChunkInputs / 4];
-  Factors factors[kUnits][kGroups];
+  Factors factors[kUnits * kGroups];
 
   __device__ bool is_inside(int input) const { return input < left - int(t * kChunkInputs); }
 
@@ -42,23 +42,25 @@ struct Batch {
       load_chunk(codes[i / 2][i % 2], rows[i % 2] + i / 2 * 64, is_inside(i / 2 * kUnitInputs));
   }
 
-  // Scales are counted in what a lane loads at once: those of its two rows, or of their block.
+  // Scales are counted in what a lane loads at once: those of its two rows, or of their block. A chunk past the end
+  // of the row takes its last group's.
   __device__ void load_factors(unsigned first_input, unsigned first_scale, unsigned group_apart) {
     using Scales = std::conditional_t<Format::kScaleBytes == 1, uint16_t, uint32_t>;
-    const unsigned own = t * (kSharesFactors ? kUnitInputs : kChunkInputs);
+    constexpr int kLoads = kSharesFactors ? 1 : kUnits * kGroups;
+    const unsigned own = first_input + t * (kSharesFactors ? kUnitInputs : kChunkInputs);
+    unsigned index[kLoads];
 #pragma unroll
-    for (int i = 0; i < (kSharesFactors ? 1 : kUnits * kGroups); ++i) {
-      const int ahead = i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs;
-      const unsigned group = Format::kHasZeros
-                                 ? (first_input + own + ahead) >> w.group_shift
-                                 : (first_input + own) / Format::kGroupInputs + ahead / Format::kGroupInputs;
-      const unsigned index = first_scale + group * group_apart;
-      const bool is_used = ahead < left - int(own);
-      Factors& f = factors[i / kGroups][i % kGroups] = Format::absent(w);
-      if (is_used && (Format::kScaleBytes == 1 || w.group_scales))
-        f.scales = __ldca(reinterpret_cast<const Scales*>(w.group_scales) + index);
-      if (is_used && Format::kHasZeros && w.zeros) f.zeros = __ldca(reinterpret_cast<const uint16_t*>(w.zeros) + index);
+    for (int i = 0; i < kLoads; ++i) {
+      const unsigned input = min(own + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.columns - 1u);
+      index[i] =
+          first_scale + (Format::kHasZeros ? input >> w.group_shift : input / Format::kGroupInputs) * group_apart;
+      factors[i] = Format::absent(w);
     }
+    if (Format::kScaleBytes == 1 || w.group_scales)
+      for (int i = 0; i < kLoads; ++i)
+        factors[i].scales = __ldca(reinterpret_cast<const Scales*>(w.group_scales) + index[i]);
+    if (Format::kHasZeros && w.zeros)
+      for (int i = 0; i < kLoads; ++i) factors[i].zeros = __ldca(reinterpret_cast<const uint16_t*>(w.zeros) + index[i]);
   }
 
   // Where in a batch this lane's inputs start.
@@ -86,27 +88,29 @@ struct Batch {
   // Adds unit t of the lane's two rows to `sums`.
   __device__ void multiply(float2& sums) const {
     constexpr int kPairs = kChunkInputs / 4;  // of half a chunk
-    const Factors own = kSharesFactors ? Format::factors(factors[0][0], w) : Factors{};
+    const Factors own = kSharesFactors ? Format::factors(factors[0], w) : Factors{};
     float2 result{};
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       if (unit > 0 && unit * kUnitInputs >= left) break;
       float parts[2][4] = {};
-      Factors f{};
-      if (Format::kScalesSums) f.zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
-      else if (kSharesFactors) f.scales = __shfl_sync(kAllLanes, own.scales, unit, 4);
+      Factors f[kGroups] = {};
+      if (Format::kScalesSums) f[0].zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
+      else if (kSharesFactors) f[0].scales = __shfl_sync(kAllLanes, own.scales, unit, 4);
+      else if (Format::kScaleBytes)
+        for (int group = 0; group < kGroups; ++group) f[group] = Format::factors(factors[unit * kGroups + group], w);
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
         const int half = i % 2, pair = i - half;
-        if (Format::kScaleBytes && !kSharesFactors) f = Format::factors(factors[unit][half % kGroups], w);
         uint32_t a[4];
-        for (int j = 0; j < 4; ++j) a[j] = expand(codes[unit][j % 2], half * kPairs + pair + j / 2, f, j % 2);
+        for (int j = 0; j < 4; ++j)
+          a[j] = expand(codes[unit][j % 2], half * kPairs + pair + j / 2, f[half % kGroups], j % 2);
         mma<typename Format::T>(parts[half], a, inputs[pair], inputs[pair + 1]);
       }
       if (t == unit) result = {parts[0][0] + parts[1][1], parts[0][2] + parts[1][3]};
     }
     float2 scales{1.f, 1.f};
-    if constexpr (Format::kScalesSums) scales = Format::scales_of_centred(factors[0][0], w);
+    if constexpr (Format::kScalesSums) scales = Format::scales_of_centred(factors[0], w);
     sums = {fmaf(result.x, scales.x, sums.x), fmaf(result.y, scales.y, sums.y)};
   }
 };

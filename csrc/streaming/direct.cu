@@ -74,7 +74,7 @@ template <class Format, int kUnits, bool kLoops>
 constexpr int most_warps() {
   if (kUnits == 2 || Format::kBits == 16) return 32;
   if (kLoops) return Format::kBits == 8 ? 24 : 20;
-  return Format::kBits == 4 && Format::kScaleBytes * 32 > Format::kGroupInputs ? 24 : 28;
+  return Format::kBits == 8 ? 32 : Format::kScalesSums ? 28 : 24;
 }
 
 // Slots vary fastest in the grid, so those that share an expert read a strip together, and only one from memory.
