@@ -33,9 +33,9 @@ def test_cuda_kernels(cuda_backend, format):
     check(cuda_backend.name, format, BF16, 210)
 
 
-@pytest.mark.parametrize(("format", "tokens"), [("dense", 400), ("fp8-b128x128-group", 1540)])
-def test_crowded_experts(cuda_backend, format, tokens):
-    check(cuda_backend.name, format, BF16, tokens, hidden=64, intermediate=2048)
+@pytest.mark.parametrize(("format", "tokens"), [("dense", 500), ("int4", 700), ("fp8-b128x128-group", 1540)])
+def test_many_tiles_for_each_block(format, tokens):
+    check("auto", format, BF16, tokens, hidden=64, intermediate=8192)
 
 
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp+perm", "fp8-b128x128-group"])

@@ -26,7 +26,6 @@ __device__ __forceinline__ void compute(const Job& job, Tile tile, Turn turn, Ri
   entry.has_terms.wait(turn.parity());
   const int warp = 4 * group + threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   Epilogue<Product, kIsUpright>{sums, job, tile, entry.terms, warp, lane}.run();
-  entry.done.arrive();
 }
 
 template <class Product>
@@ -38,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
   }
   if (i < kEntries) {
     Entry& entry = header->entries[i];
-    entry.listed.start(1), entry.has_terms.start(32), entry.done.start(32 * kMultiplyingWarps);
+    entry.listed.start(1), entry.has_terms.start(32), entry.done.start(kThreads - 32);
   }
   if (i == 0) header->cued.start(1);
   if (i == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.values) : "memory");

@@ -109,7 +109,7 @@ struct Turn {
   __device__ int parity() const { return count / kEntries % 2; }
 };
 
-// Calls `work` for each tile that the dealer lists. The shuffle tells the compiler that a warp takes one path.
+// Every warp but the dealer calls `work` for each tile. The shuffle tells the compiler that a warp takes one path.
 template <class Work>
 __device__ __forceinline__ void for_each_tile(Work work) {
   for (Turn turn;; ++turn.count) {
@@ -118,6 +118,7 @@ __device__ __forceinline__ void for_each_tile(Work work) {
     tile.count = __shfl_sync(kAllLanes, tile.count, 0);
     if (tile.count == 0) return;
     work(tile, turn);
+    turn.entry().done.arrive();
   }
 }
 
