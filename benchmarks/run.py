@@ -30,7 +30,9 @@ from . import peers, summary
 LAYERS = ("qwen3-30b", "deepseek-v3-tp8", "mixtral-8x7b")
 CASES = [*(f"{layer}:{format}" for layer in LAYERS for format in ("int4", "fp8", "bf16")), "gpt-oss-20b:mxfp4"]
 
-_cells: list[tuple[Callable[[], Row], float]] = []  # in a job's process: what passed its check, and with what error
+REST_SECONDS = 0.4  # before a kernel's first cell, which would otherwise inherit the low clock of a large one
+
+_cells: list[tuple[int, Callable[[], Row], float]] = []  # in a job's process: what passed its check, and its error
 
 
 class Job(NamedTuple):
@@ -59,7 +61,7 @@ def prepare(job: Job, options: argparse.Namespace) -> list[str]:
             for tokens in sorted(options.tokens, reverse=True):  # the largest first, so that no peer's workspace moves
                 try:
                     error = timing.check(workload, calls, tokens, routing)
-                    _cells.insert(0, (partial(timing.measure, workload, name, calls, tokens, routing), error))
+                    _cells.insert(0, (tokens, partial(timing.measure, workload, name, calls, tokens, routing), error))
                 except ValueError as problem:
                     problems.append(f"{job.case} {name}: {problem}")
     workload.copies.clear()
@@ -68,8 +70,11 @@ def prepare(job: Job, options: argparse.Namespace) -> list[str]:
 
 
 @torch.no_grad()
-def measure() -> list[Row]:
-    rows = [run() | {"error": round(error, 4)} for run, error in _cells]
+def measure(fewest_tokens: int) -> list[Row]:
+    rows = []
+    for tokens, run, error in _cells:
+        time.sleep(REST_SECONDS * (tokens == fewest_tokens))
+        rows.append(run() | {"error": round(error, 4)})
     torch.cuda.empty_cache()
     return rows
 
@@ -97,7 +102,7 @@ def run_wave(jobs: list[Job], options: argparse.Namespace, rows: list[Row], prob
             problems += attempt(job, future.result)
         for _ in range(options.runs):
             for job, process in list(processes.items()):
-                rows += attempt(job, lambda process=process: process.submit(measure).result())
+                rows += attempt(job, lambda process=process: process.submit(measure, min(options.tokens)).result())
                 write_csv(rows, options.csv)
         for process in processes.values():
             process.shutdown(wait=False)  # so that they wind down side by side

@@ -67,12 +67,15 @@ def prepare(layer: str, tokens: int, backend: str) -> None:
 
 def sustained_ms(run: Callable[..., tuple], batches: list[Batch], seconds: float) -> float:
     """The mean over whole passes through the batches: at its power limit, a GPU's clock swings between bursts."""
-    began, steps = time.perf_counter(), 0
+    began, steps, passes = time.perf_counter(), 0, [torch.cuda.Event(), torch.cuda.Event()]
     while time.perf_counter() - began < seconds:
         for batch in batches:
             run(*batch)
-        torch.cuda.synchronize()
+        passes[0].record()
+        passes.reverse()
+        passes[0].synchronize()  # the host stays a pass ahead, as it does among a model's layers
         steps += len(batches)
+    torch.cuda.synchronize()
     return 1e3 * (time.perf_counter() - began) / steps
 
 
