@@ -65,12 +65,11 @@ struct Slots {
   Floats weights;
 };
 
-// Rows that come grouped by expert, in place of slots.
+// Rows that come grouped by expert, in place of slots. Without `counts`, every batch is full.
 struct Batches {
-  int experts, capacity, columns;
+  int experts, capacity;
   bool wide_counts;  // int64
   const void* counts;
-  char* cleared;  // the result, if its rows past the counts are to be zeros
 };
 
 // An expert's places. A tile is up to `capacity` of them, and the run is listed once for each of its tiles.
@@ -102,7 +101,8 @@ struct Scales {
 
 // A projection's input, in 8 bits if it has scales. With `places`, a token's row goes to those of all its slots.
 struct Prepared {
-  int tokens, top_k;
+  Batches batches;  // tokens are one full batch
+  int usual_count, top_k;
   const int* places;
   char* rows;
   Scales scales;
@@ -129,6 +129,7 @@ int compiled_architecture();  // of the code that the current device runs, such 
 constexpr int kMostShares = 32;
 void sort(Slots slots, Sorted sorted, int* shares, Queue queue);  // `shares` is scratch for [kMostShares, experts]
 void list_batches(Batches batches, Sorted sorted, Queue queue);
+void clear_padding(Batches batches, int columns, char* out, Queue queue);  // as a call's last kernel
 void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue);
 // `discards` drops `y` from L2 once it is read. Its rows must then be whole lines of 128 bytes.
 void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, bool discards, char* out,

@@ -57,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("compiled_architecture", &moe::compiled_architecture);
   module.def("sort", from_values(moe::sort));
   module.def("list_batches", from_values(moe::list_batches));
+  module.def("clear_padding", from_values(moe::clear_padding));
   module.def("combine", from_values(moe::combine));
   module.def("stream_direct", from_values(moe::stream_direct));
   module.def("stream_grouped", from_values(moe::stream_grouped));

@@ -1,4 +1,4 @@
-// From a slot to its expert, and from a tile to its run.
+// From a slot to its expert, from a tile to its run, and from a batch to its count.
 #pragma once
 #include "launch.cuh"
 #include "numbers.cuh"
@@ -20,6 +20,13 @@ __device__ inline int expert_of(const Slots& s, int id) {
 
 __device__ inline Run run_of(const Sorted& sorted, int tile) {
   return bits_as<Run>(__ldcg(reinterpret_cast<const int4*>(sorted.runs) + tile));
+}
+
+__device__ inline int count_of(const Batches& b, int expert) {
+  if (!b.counts) return b.capacity;
+  const long long count = b.wide_counts ? __ldcg(static_cast<const long long*>(b.counts) + expert)
+                                        : __ldcg(static_cast<const int*>(b.counts) + expert);
+  return int(min(max(count, 0LL), static_cast<long long>(b.capacity)));
 }
 
 }  // namespace moe

@@ -41,7 +41,9 @@ def test_rows_past_a_count_never_reach_a_result(backend):
     assert_same_bits(run(case, x, counts, zero_padding=False)[~is_past], clean[~is_past])
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("dense", FP16), ("int4-g32+zp", BF16), ("fp8-b128x128-group", BF16)])
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("dense", FP16), ("int4-g32+zp", BF16), ("fp8-b128x128-group", BF16), ("int8-token", FP16)]
+)
 @pytest.mark.parametrize("expected", [0, 3])
 def test_experts_with_many_tiles_or_none(cuda_backend, format, dtype, expected):
     counts = [300, 0, 129, 1, *[0, 2] * 16, 33]

@@ -38,6 +38,20 @@ def test_many_tiles_for_each_block(format, tokens):
     check("auto", format, BF16, tokens, hidden=64, intermediate=8192)
 
 
+@pytest.mark.parametrize("format", ["dense", "int8-token", "fp8-b128x128-group"])
+def test_batches(cuda_backend, format):
+    case = make_case(
+        Backend(cuda_backend.name, "cpu"), format, tokens=60, experts=3, top_k=1, hidden=160, intermediate=64
+    )
+    counts, experts = torch.tensor([3, 0, 20]), case.module().cuda()
+    ids = torch.arange(3)[:, None].where(torch.arange(20) < counts[:, None], -1).view(-1, 1)
+    x = case.x.view(3, 20, -1).cuda()
+    got = moe_ops.batched_experts(
+        x, experts.w1, experts.w2, counts.cuda(), backend=cuda_backend.name, expected_tokens=2
+    )
+    case.replace(ids=ids, weights=torch.ones(60, 1)).check(got.flatten(0, 1).cpu())
+
+
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp+perm", "fp8-b128x128-group"])
 def test_triton(format):
     check("triton", format, BF16, 19)

@@ -1,7 +1,6 @@
 // Prepares a projection's input: rounds it to FP8 or INT8, copies it to its slots' places, or both. A warp takes a row
 // when the row has one scale, and otherwise 1,024 of its values.
-#include "../launch.cuh"
-#include "../numbers.cuh"
+#include "../routing.cuh"
 
 namespace moe {
 namespace {
@@ -37,13 +36,10 @@ __device__ uint2 round_vector(uint4 vector, float scale, bool to_integers) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(32 * kWarps)
-    prepare_kernel(const uint4* input, int vectors, bool to_integers, Prepared out, bool follows_sort) {
-  if (!follows_sort) wait_for_previous_kernel();  // of what is read here, the sort writes only the places
-  let_next_kernel_start();
+__device__ void prepare_row(const uint4* input, int row, int vectors, bool to_integers, const Prepared& out) {
   const Scheme scheme = out.scales.scheme;
-  const int lane = threadIdx.x, row = blockIdx.x * kWarps + threadIdx.y, start = blockIdx.y * kVectorsPerBatch;
-  const int end = row >= out.tokens ? 0 : scheme == Scheme::kToken ? vectors : min(start + kVectorsPerBatch, vectors);
+  const int lane = threadIdx.x, start = blockIdx.y * kVectorsPerBatch;
+  const int end = scheme == Scheme::kToken ? vectors : min(start + kVectorsPerBatch, vectors);
   input += size_t(row) * vectors;
 
   float scale = scheme == Scheme::kStatic ? *out.scales.data : 0.f;
@@ -80,15 +76,26 @@ __global__ void __launch_bounds__(32 * kWarps)
       }
     }
   }
-  if (follows_sort && blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_kernel();
+}
+
+template <class T>
+__global__ void __launch_bounds__(32 * kWarps)
+    prepare_kernel(const uint4* input, int vectors, bool to_integers, Prepared out, bool follows_sort) {
+  if (!follows_sort) wait_for_previous_kernel();  // of what is read here, the sort writes only the places
+  let_next_kernel_start();
+  const int count = count_of(out.batches, blockIdx.z), first_row = blockIdx.z * out.batches.capacity;
+  for (int i = blockIdx.x * kWarps + threadIdx.y; i < count; i += gridDim.x * kWarps)
+    prepare_row<T>(input, first_row + i, vectors, to_integers, out);
+  if (follows_sort && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_previous_kernel();
 }
 
 }  // namespace
 
 void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue) {
   const auto kernel = input.dtype == DType::kBf16 ? prepare_kernel<bf16> : prepare_kernel<half>;
-  const dim3 grid(ceil_div(output.tokens, kWarps),
-                  output.scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch));
+  const dim3 grid(ceil_div(output.usual_count, kWarps),
+                  output.scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch),
+                  output.batches.experts);
   launch(kernel, grid, dim3(32, kWarps), 0, queue, static_cast<const uint4*>(input.data), columns / 8,
          kind == Kind::kInt8, output, follows_sort);
 }

@@ -54,11 +54,15 @@ def _repays_hopper(call: ExpertsCall) -> bool:
     """Near these bounds the two kernels take the same time, so neither side has a cliff."""
     tokens, multiprocessors = tokens_per_expert(call), extension.device_of(call.hidden_states).multiprocessors
     experts = call.num_experts * -math.expm1(-tokens)  # that are likely to have a token
+    # Waves of tiles, in each projection.
     first, second = (experts * -(-w.values.shape[1] // hopper.TILE_ROWS) / multiprocessors for w in (call.w1, call.w2))
     if tokens > (2 if first >= 1 else 4):
         return True
-    # `first` and `second` are waves of tiles. The fewer bits a weight has, the more waves it takes to hide the last.
-    return first >= 2 / 3 and (first + second) * bits_of(call.w1) >= 36 and not streaming.is_direct(call)
+    if first < 2 / 3 or streaming.is_direct(call):
+        return False
+    if call.batches and call.batches.capacity > streaming.capacity_for(call):
+        return True  # the streaming kernel would launch blocks for all the empty room
+    return (first + second) * bits_of(call.w1) >= 36  # the fewer bits, the more waves it takes to hide the last
 
 
 def _declines(backend: str, call: ExpertsCall) -> str | None:

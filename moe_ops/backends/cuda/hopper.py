@@ -7,7 +7,20 @@ import torch
 from ...contract import ExpertsCall, Format, Weight
 from . import limits
 from .extension import device_of, library
-from .records import DTYPES, KINDS, Addresses, Projection, Record, Scratch, Sorted, address, as_plan, tokens_per_expert
+from .records import (
+    DTYPES,
+    KINDS,
+    Addresses,
+    Projection,
+    Record,
+    Scratch,
+    Sorted,
+    address,
+    as_plan,
+    batches_record,
+    finish,
+    tokens_per_expert,
+)
 
 TILE_ROWS = 256
 _KEPT_BYTES = 16 << 20  # of hidden states, past which L2 cannot keep them from one expert to the next
@@ -51,9 +64,6 @@ def rounding_of(call: ExpertsCall, weight: Weight) -> str:
     has_halves = weight is call.w1 and call.activation.is_gated and not call.activation.interleaved
     # Upright tiles take one block's scale for 64 rows of each half.
     if has_halves and call.intermediate_size % 64 and 0 < format.block_rows < 2 * call.intermediate_size:
-        return ""
-    # Rounding would pass over every row of batches that are mostly empty, and few tokens gain nothing from it.
-    if call.batches and not call.batch_invariant and tokens_per_expert(call) <= min(64, call.batches.capacity / 4):
         return ""
     return format.activations
 
@@ -106,20 +116,26 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
         x_scales, h_scales = x.scales(call.w1, base), h.scales(call.w2, base)
         if x_scheme or copies:
             source = base + x.rows
-            prepared = count, top_k, places if copies else 0, source, x_scales
+            prepared = *_filled(call, count), top_k, places if copies else 0, source, x_scales
             kernels.prepare((at.x, dtype), hidden, kinds[0], prepared, True, at.queue)
         plan = blocks, slots * by_place, 0, keeps_x, x_scales, h_scales if is_fused else unscaled, at.saved
         kernels.hopper_project(first.record(call.w1, source, base + results), tiles, plan, at.queue)
         if rounds_h:
-            prepared = slots, 1, 0, base + h.rows, h_scales
+            prepared = *_filled(call, slots), 1, 0, base + h.rows, h_scales
             kernels.prepare((base + results, dtype), width, kinds[1], prepared, False, at.queue)
         plan = blocks, slots, awaited, keeps_y, h_scales, unscaled, 0
         target = at.out if call.batches else base + y
         kernels.hopper_project(second.record(call.w2, base + h.rows, target), tiles, plan, at.queue)
-        if not call.batches:
-            kernels.combine((target, dtype), hidden, at.slots, places, weighs_last, keeps_y, at.out, at.queue)
+        finish(kernels, call, at, (target, dtype), places, weighs_last, keeps_y)
 
     return as_plan(call, scratch, launch)
+
+
+def _filled(call: ExpertsCall, rows: int) -> Record:
+    """Which of some rows hold a token, as batches, and how many a popular batch has."""
+    if call.batches is None:
+        return (1, rows, False, 0), rows
+    return batches_record(call), min(call.batches.capacity, int(2 * tokens_per_expert(call)) + 4)
 
 
 def _rounds_in_epilogue(call: ExpertsCall, x_scheme: str, h_scheme: str) -> bool:

@@ -89,7 +89,8 @@ class Sorted:
 
     def __init__(self, call: ExpertsCall, capacity: int, scratch: Scratch) -> None:
         slots = call.topk_ids.numel()
-        self.sizes = capacity, min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
+        most_tiles = min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
+        self.sizes = capacity, call.num_experts * -(-call.batches.capacity // capacity) if call.batches else most_tiles
         self.offsets = [
             scratch.reserve(size) for size in (16 * self.sizes[1], 8, 4 * call.num_experts, *[4 * slots] * 4)
         ]
@@ -104,10 +105,24 @@ class Sorted:
         if call.batches is None:
             kernels.sort(at.slots, tiles, at.scratch + self.shares, at.queue)
         else:
-            counts, capacity, zero_padding = call.batches
-            sizes = call.num_experts, capacity, call.hidden_size, counts.dtype == torch.int64
-            kernels.list_batches((*sizes, counts.data_ptr(), at.out if zero_padding else 0), tiles, at.queue)
+            kernels.list_batches(batches_record(call), tiles, at.queue)
         return tiles
+
+
+def batches_record(call: ExpertsCall) -> Record:
+    assert call.batches
+    counts, capacity, _ = call.batches
+    return call.num_experts, capacity, counts.dtype == torch.int64, counts.data_ptr()
+
+
+def finish(
+    kernels: Any, call: ExpertsCall, at: "Addresses", y: Record, places: int, weighted: bool, discards: bool
+) -> None:
+    """Launch the combine. Batches are complete but for their padding."""
+    if call.batches is None:
+        kernels.combine(y, call.hidden_size, at.slots, places, weighted, discards, at.out, at.queue)
+    elif call.batches.zero_padding:
+        kernels.clear_padding(batches_record(call), call.hidden_size, at.out, at.queue)
 
 
 class Addresses(NamedTuple):

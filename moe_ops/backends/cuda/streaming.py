@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...contract import ExpertsCall
 from . import limits
 from .extension import device_of, library
-from .records import DTYPES, Addresses, Projection, Record, Scratch, Sorted, as_plan, tokens_per_expert
+from .records import DTYPES, Addresses, Projection, Record, Scratch, Sorted, as_plan, finish, tokens_per_expert
 
 declines = limits.declines
 
@@ -105,7 +105,6 @@ def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> C
         target = at.out if call.batches else base + y
         kernels.stream_grouped(first.record(call.w1, at.x, base + h), at.slots, tiles, settings[0], at.queue)
         kernels.stream_grouped(second.record(call.w2, base + h, target), at.slots, tiles, settings[1], at.queue)
-        if not call.batches:
-            kernels.combine((base + y, dtype), second.rows, at.slots, places, False, False, at.out, at.queue)
+        finish(kernels, call, at, (target, dtype), places, weighted=False, discards=False)
 
     return as_plan(call, scratch, launch)
