@@ -3,8 +3,9 @@
     python -m benchmarks.training --layers qwen3-30b --tokens 4096 16384
 
 Both sides give the gradients of the hidden states, both weights and the router weights, and must agree before they are
-timed. Calls are launched from Python, as in a training loop. Each cell has a process: they compile side by side, and
-then take turns on the GPU.
+timed. Calls are launched from Python, as in a training loop. One backward pass goes through `--depths` layers: autograd
+hands each pass to another thread, a cost that a model's layers share. Each cell has a process: they compile side by
+side, and then take turns on the GPU.
 """
 
 import argparse
@@ -12,9 +13,10 @@ import contextlib
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,11 +28,24 @@ from moe_ops.cli.workload import Batch, Workload, parse_layer
 
 from .run import LAYERS
 
+DEEPEST = 4  # layers, each with its own routing
 
-def step(forward: Callable[..., Tensor], parameters: list[Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> tuple:
-    """The gradients, with the hidden states standing in for the gradient of the result."""
-    inputs = [x.detach().requires_grad_(), weights.detach().requires_grad_()]
-    return torch.autograd.grad(forward(*inputs, ids), [*inputs, *parameters], x)
+
+class Side(NamedTuple):
+    """One implementation of one layer."""
+
+    forward: Callable[..., Tensor]
+    parameters: list[Tensor]
+
+
+def step(layers: Sequence[Side], batches: Sequence[Batch]) -> tuple[Tensor, ...]:
+    """Each layer's gradients for its own batch, with the hidden states standing in for the gradient of the result."""
+    results, leaves = [], []
+    for (forward, parameters), (x, weights, ids) in zip(layers, batches, strict=True):
+        inputs = x.detach().requires_grad_(), weights.detach().requires_grad_()
+        results.append(forward(*inputs, ids))
+        leaves += [*inputs, *parameters]
+    return torch.autograd.grad(results, leaves, [x for x, _, _ in batches])
 
 
 def saved_bytes(forward: Callable[..., Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> int:
@@ -41,22 +56,24 @@ def saved_bytes(forward: Callable[..., Tensor], x: Tensor, weights: Tensor, ids:
 
 
 @cache
-def build(layer: str, backend: str) -> tuple[Workload, list[Tensor], list[Callable[..., Tensor]]]:
-    """The layer, its parameters, and the forward passes of moe_ops and of PyTorch."""
-    workload = Workload(parse_layer(layer), "bf16", "cuda")
-    w1, w2 = (w.requires_grad_() for w in workload.copies[0])
+def build(layer: str, backend: str) -> tuple[Workload, list[list[Side]]]:
+    """The layers of moe_ops, and those of PyTorch. They share their weights' memory, but not their gradients."""
+    workload, ours, theirs = Workload(parse_layer(layer), "bf16", "cuda"), [], []
 
-    def ours(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def forward(w1: Tensor, w2: Tensor, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         return moe_ops.fused_experts(x, w1, w2, weights, ids, workload.layer.activation, backend=backend)
 
-    return workload, [w1, w2], [ours, torch_grouped_mm(workload.layer, w1, w2)]
+    for _ in range(DEEPEST):
+        parameters = [w.detach().requires_grad_() for w in workload.copies[0]]
+        ours.append(Side(partial(forward, *parameters), parameters))
+        theirs.append(Side(torch_grouped_mm(workload.layer, *parameters), parameters))
+    return workload, [ours, theirs]
 
 
 def prepare(layer: str, tokens: int, backend: str) -> None:
-    workload, parameters, forwards = build(layer, backend)
-    results = []
-    for forward in forwards:
-        gradients = step(forward, parameters, *workload.batch(tokens))
+    (workload, sides), results = build(layer, backend), []
+    for layers in sides:
+        gradients = step(layers[:1], [workload.batch(tokens)])
         results.append([gradient[:: max(1, len(gradient) // 3)].float() for gradient in gradients])
         del gradients
         torch.cuda.empty_cache()  # all cells share the GPU's memory
@@ -65,35 +82,37 @@ def prepare(layer: str, tokens: int, backend: str) -> None:
             raise ValueError(f"{layer} at {tokens} tokens: the two gradients of {name} disagree")
 
 
-def sustained_ms(run: Callable[..., tuple], batches: list[Batch], seconds: float) -> float:
-    """The mean over whole passes through the batches: at its power limit, a GPU's clock swings between bursts."""
+def sustained_ms(layers: list[Side], batches: list[Batch], depth: int, seconds: float) -> float:
+    """A layer's mean over whole passes through the batches: at its power limit, a GPU's clock swings between bursts."""
     began, steps, passes = time.perf_counter(), 0, [torch.cuda.Event(), torch.cuda.Event()]
     while time.perf_counter() - began < seconds:
-        for batch in batches:
-            run(*batch)
+        for first in range(0, DEEPEST, depth):
+            step(layers[first : first + depth], batches[first : first + depth])
         passes[0].record()
         passes.reverse()
         passes[0].synchronize()  # the host stays a pass ahead, as it does among a model's layers
-        steps += len(batches)
+        steps += DEEPEST
     torch.cuda.synchronize()
     return 1e3 * (time.perf_counter() - began) / steps
 
 
-def measure(layer: str, tokens: int, backend: str, seconds: float) -> str:
-    workload, parameters, forwards = build(layer, backend)
-    batches, steps = workload.batches(tokens), [partial(step, forward, parameters) for forward in forwards]
+def measure(layer: str, tokens: int, backend: str, depth: int, seconds: float) -> str:
+    workload, sides = build(layer, backend)
+    batches = [workload.batch(tokens, seed) for seed in range(DEEPEST)]
     # The first turn brings the GPU to its power limit.
-    _, *turns = ([sustained_ms(run, batches, seconds) for run in steps] for _ in range(4))
+    _, *turns = ([sustained_ms(layers, batches, depth, seconds) for layers in sides] for _ in range(4))
     ours, theirs = map(statistics.mean, zip(*turns, strict=True))
-    kept, theirs_kept = (saved_bytes(forward, *batches[0]) / 2**20 for forward in forwards)
+    kept, theirs_kept = (saved_bytes(layers[0].forward, *batches[0]) / 2**20 for layers in sides)
     torch.cuda.empty_cache()
-    return f"{layer:18}{tokens:7}{ours:12.2f}{theirs:12.2f}{theirs / ours:9.2f}x{kept:13.0f}{theirs_kept:13.0f}"
+    times = f"{ours:12.2f}{theirs:12.2f}{theirs / ours:9.2f}x"
+    return f"{layer:18}{tokens:7}{depth:7}{times}{kept:13.0f}{theirs_kept:13.0f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="LAYER", help="as moe-ops bench takes them")
     parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
+    parser.add_argument("--depths", nargs="+", type=int, default=[DEEPEST, 1], choices=range(1, DEEPEST + 1))
     parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
     parser.add_argument("--turn", type=positive, default=400, help="milliseconds that one side runs before the other")
     options = parser.parse_args()
@@ -105,9 +124,10 @@ def main() -> None:
         for future in [process.submit(prepare, *cell) for process, cell in zip(processes, cells, strict=True)]:
             future.result()
         print(f"{torch.cuda.get_device_name()}, back end {options.backend}")
-        print(f"{'layer':18} tokens  moe_ops ms  PyTorch ms  speed-up  moe_ops MiB  PyTorch MiB")
+        print(f"{'layer':18} tokens  depth  moe_ops ms  PyTorch ms  speed-up  moe_ops MiB  PyTorch MiB")
         for process, cell in zip(processes, cells, strict=True):
-            print(process.submit(measure, *cell, options.turn / 1e3).result(), flush=True)
+            for depth in options.depths:
+                print(process.submit(measure, *cell, depth, options.turn / 1e3).result(), flush=True)
 
 
 if __name__ == "__main__":

@@ -130,8 +130,18 @@ def combine(y: Tensor, places: Tensor, topk_weights: Tensor | None) -> Tensor:
     return total.to(y.dtype)
 
 
+def sort_with_tiles(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> tuple[Tensor | None, ...]:
+    return *sort_tokens(topk_ids, num_experts, expert_map), None
+
+
 def project_back(
-    grad: Tensor, weight: Weight, columns: int, offsets: Tensor, order: Tensor | None = None, top_k: int = 1
+    grad: Tensor,
+    weight: Weight,
+    columns: int,
+    offsets: Tensor,
+    tiles: None,
+    order: Tensor | None = None,
+    top_k: int = 1,
 ) -> Tensor:
     out = grad.new_zeros(len(grad) * top_k, columns)
     for expert, rows in _busy_experts(offsets):

@@ -1,7 +1,8 @@
-"""The operators' gradients, from five steps that the PyTorch and Triton back ends both offer.
+"""The operators' gradients, from six steps that the PyTorch and Triton back ends both offer.
 
 Row i is in the order of `sort_tokens` and belongs to expert e. With an `order`, it is read from `order[i] // top_k`.
 
+    sort_with_tiles     what `sort_tokens` gives, and the tiles that `project_back` would otherwise list each time
     project_back        out[i] = grad[i] @ w[e], in any format; rows of no expert hold anything
     sum_outer_products  out[e] = sum over i of outer(left[i], right[i])
     sum_segments        out[e] = sum over i of weights[order[i]] * x[i]
@@ -28,9 +29,9 @@ def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tenso
         return [given[name].new_zeros(given[name].shape) for name in needs]
     before, after = (weights, None) if call.weight_on_input else (None, weights)
     grad, found = grad.contiguous(), {}
-    order, places, offsets = backend.sort_tokens(call.topk_ids, call.num_experts, call.expert_map)
+    order, places, offsets, tiles = backend.sort_with_tiles(call.topk_ids, call.num_experts, call.expert_map)
 
-    grad_h = backend.project_back(grad, w2, call.intermediate_size, offsets, order, top_k)
+    grad_h = backend.project_back(grad, w2, call.intermediate_size, offsets, tiles, order, top_k)
     grad_saved, h, dots = backend.activate_back(grad_h, saved, places, after, call.activation, "w2" in needs)
     if "w2" in needs:
         found["w2"] = backend.sum_outer_products(grad, h, offsets, order, None, top_k)
@@ -43,7 +44,7 @@ def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tenso
         dots += backend.dot_rows(grad, w2.bias, torch.searchsorted(offsets, places, out_int32=True, right=True) - 1)
 
     if "hidden_states" in needs or ("topk_weights" in needs and before is not None):
-        grad_slots = backend.project_back(grad_saved, w1, call.hidden_size, offsets)
+        grad_slots = backend.project_back(grad_saved, w1, call.hidden_size, offsets, tiles)
         found["hidden_states"] = backend.combine(grad_slots, places, before)
         if before is not None:
             dots = backend.dot_rows(x, grad_slots, places)
@@ -72,7 +73,7 @@ def of_grouped_mm(
     if "x" in needs:
         rows = torch.arange(len(grad), dtype=torch.int32, device=grad.device)
         sources = (rows if order is None else order // top_k).where((rows >= offsets[0]) & (rows < offsets[-1]), -1)
-        grad_rows = backend.project_back(grad, weight, x.shape[1], offsets)
+        grad_rows = backend.project_back(grad, weight, x.shape[1], offsets, None)
         if order is None:
             found["x"] = grad_rows.masked_fill_(sources[:, None] < 0, 0)
         else:

@@ -7,20 +7,31 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...contract import Weight
 from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
-from .sorting import find_tile, list_tiles
+from .sorting import Sorted, find_tile, list_tiles, sort_slots
 from .tiles import Projection, choose_back_tile, tile_height
 from .weights import Stack, describe_weight, load_row_scales, load_weights
 
 
+def sort_with_tiles(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Sorted:
+    return sort_slots(topk_ids, num_experts, expert_map, tile_height(topk_ids.numel(), num_experts))
+
+
 def project_back(
-    grad: Tensor, weight: Weight, columns: int, offsets: Tensor, order: Tensor | None = None, top_k: int = 1
+    grad: Tensor,
+    weight: Weight,
+    columns: int,
+    offsets: Tensor,
+    tiles: Tensor | None,
+    order: Tensor | None = None,
+    top_k: int = 1,
 ) -> Tensor:
     """Under act-order, each half of the weight's rows can have its own order of inputs, and so its own result."""
     rows, (stack, layout) = len(grad) * top_k, describe_weight(weight, columns)
     projection = Projection(weight.format, layout.rows, columns, grad.element_size())
     tile = choose_back_tile(projection, tile_height(rows, len(weight.values)), describe_device(grad.device))
     out = (grad.new_empty if weight.perm is None else grad.new_zeros)(rows, layout.parts, columns)
-    table, blocks = list_tiles(offsets, rows, tile.block_m), layout.parts * cdiv(columns, tile.block_n)
+    table = list_tiles(offsets, rows, tile.block_m) if tiles is None else tiles
+    blocks = layout.parts * cdiv(columns, tile.block_n)
     is_bulk = weight.format.kind == "dense" and can_copy_in_bulk(weight.values)
     bulk = TensorDescriptor.from_tensor(weight.values, [1, tile.block_k, tile.block_n]) if is_bulk else None
     grad = dense(grad)
