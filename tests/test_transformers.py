@@ -54,10 +54,18 @@ def is_laid_out(model):
     return all(w.is_contiguous() and w.data_ptr() % 16 == 0 for w in rows)
 
 
-def operators(function):
+def operators(function, *arguments):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
+        function(*arguments)
     return {event.name.removeprefix("moe::") for event in profile.events() if event.name.startswith("moe::")}
+
+
+def assert_compiles_to_the_fused_operator(model, wanted):
+    """The unfused path gives the same logits, so they alone would not tell."""
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert relative_error(logits(model), wanted) < 1e-4
+    assert operators(logits, model) == {"fused_experts"}
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -65,11 +73,15 @@ def test_models_match_eager_and_compiled(model_type, device):
     model = tiny(model_type, num_hidden_layers=2 if model_type == "deepseek_v3" else 1).to(device)
     wanted = logits(model)
     model.set_experts_implementation("moe_ops")
-    assert operators(lambda: logits(model)) == {"fused_experts"}
+    assert operators(logits, model) == {"fused_experts"}
     assert relative_error(logits(model), wanted) < 1e-4
-    torch.compiler.reset()
-    model.compile(fullgraph=True, backend="aot_eager")
-    assert relative_error(logits(model), wanted) < 1e-4
+    assert_compiles_to_the_fused_operator(model, wanted)
+
+
+def test_llama4_compiles(device, tmp_path):
+    model = tiny("llama4_text", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    assert_compiles_to_the_fused_operator(hf.from_pretrained(tmp_path, device_map=device), logits(model.to(device)))
 
 
 @pytest.mark.gpu
@@ -162,10 +174,10 @@ def test_every_kind_of_module_skips_the_sentinel(options, is_fused, device):
     for token, slot in (ids < 4).nonzero():
         wanted[token] += weights[token, slot] * define(x[token], ids[token, slot])
     module, inputs = module.to(device), [tensor.to(device) for tensor in (x, ids, weights)]
-    assert ("fused_experts" in operators(lambda: module(*inputs))) == is_fused
     torch.compiler.reset()
     for forward in (module, torch.compile(module, fullgraph=True, backend="eager")):
         torch.testing.assert_close(forward(*inputs).cpu(), wanted, atol=1e-4, rtol=1e-4)
+        assert ("fused_experts" in operators(forward, *inputs)) == is_fused
 
 
 def fp8_module(name, block_size, scheme, **changes):
@@ -191,10 +203,10 @@ def test_fp8_experts_of_transformers(name, block_size, scheme, limit, device):
     module, forward = fp8_module(name, block_size, scheme)
     module.limit, case = limit, expected(name, device)
     inputs = module.to(device), case["hidden_states"], case["topk_ids"].long(), case["topk_weights"]
-    assert ("fused_experts" in operators(lambda: forward(*inputs))) == (limit is None)
     torch.compiler.reset()
-    out = torch.compile(forward, fullgraph=True, backend="eager")(*inputs)
-    assert relative_error(out, case["experts_output"]) < error_bound(name, device)
+    for function in (forward, torch.compile(forward, fullgraph=True, backend="eager")):
+        assert relative_error(function(*inputs), case["experts_output"]) < error_bound(name, device)
+        assert ("fused_experts" in operators(function, *inputs)) == (limit is None)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -221,9 +233,7 @@ def test_a_packed_model_is_an_ordinary_one(name, device, tmp_path):
     assert moe_ops.Experts.from_pretrained(tmp_path, PREFIX, experts=[1], tensor_parallel=(1, 2)).num_experts == 1
     with pytest.raises(ValueError, match=r"moe_ops\.hf\.from_pretrained"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    torch.compiler.reset()
-    model.compile(fullgraph=True, backend="aot_eager")
-    assert relative_error(logits(model), wanted) < 1e-4
+    assert_compiles_to_the_fused_operator(model, wanted)
 
 
 @pytest.mark.parametrize("model_type", [*MODELS, "llama4_text"])
@@ -231,7 +241,7 @@ def test_unquantised_models_load_in_the_fast_layout(model_type, tmp_path):
     model = tiny(model_type)
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     loaded = hf.from_pretrained(tmp_path)
-    assert operators(lambda: logits(loaded)) == {"fused_experts"}
+    assert operators(logits, loaded) == {"fused_experts"}
     assert relative_error(logits(loaded), logits(model)) < 1e-4
     assert is_laid_out(loaded)
 

@@ -47,7 +47,8 @@ def fused_gate(module: Any) -> dict[str, Any] | None:
     act_fn = getattr(module, "act_fn", None)
     if not module.has_gate:
         return {"activation": "relu2"} if type(act_fn) is activations.ReLUSquaredActivation else None
-    gate = getattr(module._apply_gate, "__func__", None)
+    # Asked of the class: under torch.compile, getattr with a default finds no __func__ on a bound method.
+    gate = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
     if gate is GptOssExperts._apply_gate:
         return {"activation": "swigluoai", "swiglu_alpha": module.alpha, "swiglu_limit": module.limit}
     if gate is FP8Experts._apply_gate:
