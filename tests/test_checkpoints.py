@@ -8,6 +8,9 @@ import torch
 from saved import FOLDER, NAMES, PREFIX, Saved, error_bound, expected, relative_error
 
 from moe_ops import Experts
+from moe_ops.backends.cuda.limits import weight_problem
+from moe_ops.contract import bind_experts
+from moe_ops.functional import unwrap
 from moe_ops.parallel.sharding import expert_subset, tensor_shard
 
 FP8 = torch.float8_e4m3fn
@@ -50,6 +53,17 @@ def test_outputs_match_the_packers(name, dtype, device):
 def test_experts_take_the_bytes_that_they_take_on_disk(name):
     on_disk = sum(tensor.nbytes for key, tensor in Saved(name).tensors.items() if key.startswith(PREFIX))
     assert 0.9 < sum(tensor.nbytes for tensor in load(name).state_dict().values()) / on_disk < 1.07
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cuda_kernels_take_what_is_loaded(name):
+    """Triton would give the same outputs, so those alone would not tell."""
+    experts, inputs = load(name), expected(name, "cpu")
+    options = {"w1_bias": experts.w1_bias, "w2_bias": experts.w2_bias}
+    w1, w2 = unwrap("w1", experts.w1, options), unwrap("w2", experts.w2, options)
+    call = bind_experts(inputs["hidden_states"], w1, w2, inputs["topk_weights"], inputs["topk_ids"], **options)
+    assert weight_problem(call.w1) == ("has its inputs reordered" if name == ACT_ORDER else None)
+    assert weight_problem(call.w2) is None
 
 
 @pytest.mark.parametrize(

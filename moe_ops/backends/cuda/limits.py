@@ -22,9 +22,13 @@ def declines(call: ExpertsCall) -> str | None:
     if call.num_experts > MAX_EXPERTS:
         return f"there are more than {MAX_EXPERTS} experts"
     for name, weight in (("w1", call.w1), ("w2", call.w2)):
-        if reason := _format_problem(weight) or _layout_problem(weight):
+        if reason := weight_problem(weight):
             return f"{name} {reason}"
     return None
+
+
+def weight_problem(weight: Weight) -> str | None:
+    return _format_problem(weight) or _layout_problem(weight)
 
 
 def _format_problem(weight: Weight) -> str | None:
