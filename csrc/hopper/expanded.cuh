@@ -10,7 +10,7 @@ namespace moe {
 template <class Format>
 struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Format::kBits, 2> {
   using T = typename Format::T;
-  static constexpr bool kHasBlocks = Format::kHasBlocks;
+  static constexpr bool kHasBlocks = Format::kHasBlocks, kMayShare = false;
   static constexpr int kScaleBytes = kHasBlocks ? 0 : Format::kScaleBytes;
   static constexpr int kNarrowest = Format::kBits == 4 ? 8 : 16, kGroupInputs = Format::kGroupInputs;
   static constexpr float kSumScale = Format::kSumScale;
@@ -25,16 +25,16 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
 
     __device__ Codes(const Job& job, unsigned group)
         : job(job), lane(threadIdx.x % 32), warp(4 * group + threadIdx.x / 32 % 4) {
-      const unsigned box = job.groups_per_step * kTileRows / 2, quad = 8 * warp + lane / 4;
+      const unsigned quad = 8 * warp + lane / 4;
       for (int pair = 0; pair < 2; ++pair)
-        first_scale[pair] = has_halves(job.p) ? pair * box + 2 * quad : group * box + 4 * (quad % 32) + 2 * pair;
+        first_scale[pair] = has_halves(job.p) ? pair * kTileRows / 2 + 2 * quad : 4 * quad + 2 * pair;
       pin<2>(first_scale);
     }
 
     __device__ Factors read_factors(const Ring& ring, int k, int pair) const {
       const Weights& w = job.p.w;
       const unsigned index =
-          first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * (kTileRows / 2);
+          first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * kTileRows;
       const char* scales = ring.data() + job.scales_offset + index * kScaleBytes;
       Factors f = Format::absent(w);
       if (kHasBlocks) f.scales = __float_as_uint(ring.block_scales().weights[pair][warp]);
@@ -135,7 +135,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
   __device__ __forceinline__ static void multiply(float (&sums)[2][64], Ring& ring, int group) {
     Codes codes(ring.job, group);
 #pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.f;
+    for (int i = 0; i < 8 * ceil_div(kWidth, 16); ++i) sums[0][i] = sums[1][i] = 0.f;  // the epilogue reads no others
     if constexpr (kWidth <= 16) multiply_few<kWidth / 8>(sums, ring, codes);
     else multiply_many<kWidth>(sums, ring, codes);
   }

@@ -28,27 +28,33 @@ __device__ __forceinline__ void compute(const Job& job, Tile tile, Turn turn, Ri
   Epilogue<Product, kIsUpright>{sums, job, tile, entry.terms, warp, lane}.run();
 }
 
+// A warp starts its barriers one at a time, and each takes some 60 cycles, so all the warps share them.
 template <class Product>
-__global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
-  const int i = threadIdx.x;
-  if (i < kMaxStages) {
-    header->full[i].start(1 + kGatherThreads), header->other_empty[i].start(1);
-    header->empty[i].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
-  }
-  if (i < kEntries) {
-    Entry& entry = header->entries[i];
+__device__ inline void prepare_block(const Job& job, int warp) {
+  static_assert(kMaxStages == kThreads / 32);
+  if (warp == 0) prefetch_map(job.values), header->cued.start(1);
+  if (warp == 2 && Product::kScaleBytes && job.p.w.group_scales) prefetch_map(job.scales);
+  if (warp == 2 && Product::kScaleBytes && job.p.w.zeros) prefetch_map(job.zeros);
+  if (warp == 3 && job.plan.places) prefetch_map(job.inputs);
+  header->full[warp].start(1 + kGatherThreads), header->other_empty[warp].start(1);
+  header->empty[warp].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
+  if (warp / kEntries == 1) {
+    Entry& entry = header->entries[warp % kEntries];
     entry.listed.start(1), entry.has_terms.start(32), entry.done.start(kThreads - 32);
   }
-  if (i == 0) header->cued.start(1);
-  if (i == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.values) : "memory");
-  if (i / 32 == 1 && is_first(job.p)) prefetch_weights<Product>(job);
+}
+
+template <class Product>
+__global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  if (warp == 1 && is_first(job.p)) prefetch_weights<Product>(job);
+  if (is_elected()) prepare_block<Product>(job, warp);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   if (job.sharers > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
   __syncthreads();
   if (is_first(job.p)) wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const int warp = __shfl_sync(kAllLanes, i / 32, 0);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
     if (warp == 0) deal_tiles<Product>(job);

@@ -7,13 +7,13 @@
 
 namespace moe {
 
-// A box is half a strip: the same pair of every quad, or the scales of 128 rows. What lies past a tensor reads as zero.
+// A box is half a strip: the same pair of every quad. What lies past a tensor reads as zero.
 struct Box {
-  int row, values[5];  // where it starts
+  int at[5];  // where it starts
 
-  __device__ Box(const Projection& p, int expert, int strip, int half, int byte)
-      : row(has_halves(p) ? row_of(p, strip, 0, half) : row_of(p, strip, half * kQuads / 2, 0)),
-        values{byte, 0, has_halves(p) ? 0 : 2 * half, has_halves(p) ? row / 16 : strip * kQuads / 8, expert} {}
+  __device__ Box(const Projection& p, int expert, int strip, int pair, int byte)
+      : at{byte, 0, has_halves(p) ? 0 : 2 * pair, strip * (kQuads / 8) + (has_halves(p) ? pair * p.w.rows >> 5 : 0),
+           expert} {}
 };
 
 // While the sort runs, L2 can fetch the first steps of what is likely to be among the first tiles.
@@ -22,7 +22,7 @@ __device__ inline void prefetch_weights(const Job& job) {
   const int expert = blockIdx.x / job.strips, strip = blockIdx.x % job.strips;
   if (expert < job.p.w.experts && is_elected())
     for (int i = 0; i < 2 * min(2, job.steps); ++i)
-      prefetch_box(job.values, Box(job.p, expert, strip, i % 2, i / 2 * Product::kRowBytes).values);
+      prefetch_box(job.values, Box(job.p, expert, strip, i % 2, i / 2 * Product::kRowBytes).at);
 }
 
 // In a cluster, each block loads one half for both, once both have freed the stage.
@@ -30,10 +30,10 @@ template <class Product>
 __device__ inline void load_weights(const Job& job) {
   const Projection& p = job.p;
   const bool has_scales = Product::kScaleBytes && p.w.group_scales, has_zeros = Product::kScaleBytes && p.w.zeros;
-  const int zero_bytes = job.groups_per_step * kTileRows / 2, scale_bytes = zero_bytes * Product::kScaleBytes;
   constexpr int kBoxBytes = Product::kRowBytes * kTileRows / 2;
-  const int bytes = 2 * (kBoxBytes + has_scales * scale_bytes + has_zeros * zero_bytes), rank = rank_of(job);
-  const bool shares = job.sharers > 1;
+  const int bytes = 2 * kBoxBytes + (has_scales * Product::kScaleBytes + has_zeros) * job.groups_per_step * kTileRows;
+  const int rank = rank_of(job);
+  const bool shares = Product::kMayShare && job.sharers > 1;
   Ring ring{job};
   for_each_tile([&](Tile tile, Turn) {
     for (int step = 0; step < job.steps; ++step, ring.advance(), __syncwarp()) {
@@ -46,14 +46,14 @@ __device__ inline void load_weights(const Job& job) {
       if (step == job.cue) header->cued.arrive_expecting(rank * sizeof(header->ticket));
       ring.full().arrive_expecting(bytes);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Box box(p, tile.expert, tile.strip, half, step * Product::kRowBytes);
-        const int groups[] = {box.row, step * Product::kStepInputs >> p.w.group_shift, tile.expert};
-        if (!shares || half == rank)
-          copy_box(ring.data() + half * kBoxBytes, job.values, ring.full(), box.values, shares);
-        if (has_scales) copy_box(ring.data() + job.scales_offset + half * scale_bytes, job.scales, ring.full(), groups);
-        if (has_zeros) copy_box(ring.data() + job.zeros_offset + half * zero_bytes, job.zeros, ring.full(), groups);
+      for (int pair = 0; pair < 2; ++pair) {
+        const Box box(p, tile.expert, tile.strip, pair, step * Product::kRowBytes);
+        if (!shares || pair == rank) copy_box(ring.data() + pair * kBoxBytes, job.values, ring.full(), box.at, shares);
       }
+      const int groups[] = {tile.strip * kTileRows >> has_halves(p), 0, step * Product::kStepInputs >> p.w.group_shift,
+                            tile.expert};
+      if (has_scales) copy_box(ring.data() + job.scales_offset, job.scales, ring.full(), groups);
+      if (has_zeros) copy_box(ring.data() + job.zeros_offset, job.zeros, ring.full(), groups);
     }
   });
 }

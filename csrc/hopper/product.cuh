@@ -23,6 +23,7 @@ struct ProductBase {
   static constexpr int kScaleBytes = 0;   // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
   static constexpr bool kEachLaneFrees = true;  // as racecheck needs, where lanes read a stage themselves
+  static constexpr bool kMayShare = true;       // its weights with another block
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const Ring& ring, int index) {

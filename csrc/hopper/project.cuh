@@ -46,10 +46,13 @@ CUtensorMap describe_values(const Projection& p) {
                      Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-inline CUtensorMap describe_groups(const Weights& w, const char* data, int element_bytes, cuuint32_t groups_per_step) {
-  const cuuint64_t rows = w.rows, groups = w.groups;
-  return describe<3>(data, element_bytes, {rows, groups, cuuint64_t(w.experts)},
-                     {rows * element_bytes, groups * rows * element_bytes}, {kTileRows / 2, groups_per_step, 1},
+// A box is a step's groups of one strip, each with its gate rows before its up rows.
+inline CUtensorMap describe_groups(const Projection& p, const char* data, int element_bytes,
+                                   cuuint32_t groups_per_step) {
+  const cuuint32_t parts = 1 + has_halves(p);
+  const cuuint64_t rows = p.w.rows / parts, groups = p.w.groups, group = cuuint64_t(p.w.rows) * element_bytes;
+  return describe<4>(data, element_bytes, {rows, parts, groups, cuuint64_t(p.w.experts)},
+                     {rows * element_bytes, group, groups * group}, {kTileRows / parts, parts, groups_per_step, 1},
                      CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
@@ -78,12 +81,12 @@ void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, 
   int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * job.width * kPanelBytes;
   if (Product::kHasBlocks) bytes += sizeof(BlockScales);
   if (Product::kScaleBytes && w.group_scales) {
-    job.scales = describe_groups(w, w.group_scales, Product::kScaleBytes, job.groups_per_step);
+    job.scales = describe_groups(p, w.group_scales, Product::kScaleBytes, job.groups_per_step);
     bytes += job.groups_per_step * kTileRows * Product::kScaleBytes;
   }
   job.zeros_offset = bytes;
   if (w.zeros) {
-    job.zeros = describe_groups(w, w.zeros, 1, job.groups_per_step);
+    job.zeros = describe_groups(p, w.zeros, 1, job.groups_per_step);
     bytes += job.groups_per_step * kTileRows;
   }
   job.stage_bytes = ceil_div(bytes, 1024) * 1024;

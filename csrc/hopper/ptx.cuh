@@ -73,12 +73,16 @@ __device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier&
                "l"(&map), "r"(address_of(&done)), "r"(at[0]), "r"(at[1]), ##__VA_ARGS__                     \
                : "memory")
   if constexpr (kRank == 2) MOE_COPY_BOX("2d", " [%0], [%1, {%3, %4}], [%2]");
-  else if constexpr (kRank == 3) MOE_COPY_BOX("3d", " [%0], [%1, {%3, %4, %5}], [%2]", "r"(at[2]));
+  else if constexpr (kRank == 4) MOE_COPY_BOX("4d", " [%0], [%1, {%3, %4, %5, %6}], [%2]", "r"(at[2]), "r"(at[3]));
   else if (!to_both) MOE_COPY_BOX("5d", " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]", "r"(at[2]), "r"(at[3]), "r"(at[4]));
   else
     MOE_COPY_BOX("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], 3", "r"(at[2]), "r"(at[3]),
                  "r"(at[4]));
 #undef MOE_COPY_BOX
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 __device__ inline void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {
