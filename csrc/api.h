@@ -80,14 +80,14 @@ struct alignas(16) Run {
 // A capacity of 256 has two Hopper blocks divide each tile, and load its weights once for both.
 // Up to 32 slots can do without a sort. The pointers are then null, and a place is its slot.
 struct Sorted {
-  int capacity, max_tiles;
-  Run* runs;       // [max_tiles]; a count of 0 follows the last
-  int* tickets;    // a counter for each projection
-  int* finished;   // by expert: a counter of the first projection's stored tiles
-  int* places;     // by slot; -1 if skipped
-  int* slots;      // by place
-  int* tokens;     // by place
-  float* weights;  // by place
+  int capacity, max_tiles;  // the capacity is a power of two
+  Run* runs;                // [max_tiles]; a count of 0 follows the last
+  int* tickets;             // a counter for each projection
+  int* finished;            // by expert: a counter of the first projection's stored tiles
+  int* places;              // by slot; -1 if skipped
+  int* slots;               // by place
+  int* tokens;              // by place
+  float* weights;           // by place
 };
 
 enum class Scheme { kNone, kStatic, kToken, kGroup };

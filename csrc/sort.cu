@@ -12,7 +12,8 @@
 namespace moe {
 namespace {
 
-constexpr int kMaxThreads = 1024, kBatch = 4;
+constexpr int kMaxThreads = 1024, kBatch = 8;
+constexpr int kLeastShare = 256;  // its scattered stores take a block about as long as the counting
 
 __device__ int2 sum_up_to_lane(int2 sum) {
 #pragma unroll
@@ -82,16 +83,17 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
   __syncthreads();
 
   const int each = ceil_div(s.experts, threads), low = threadIdx.x * each, high = min(low + each, s.experts);
+  auto tiles_of = [&](int count) { return count + sorted.capacity - 1 >> __ffs(sorted.capacity) - 1; };
   int2 own{};  // places and tiles
   for (int expert = low; expert < high; ++expert) {
     const int count = counts[expert] + counts[s.experts + expert];
-    own.x += count, own.y += ceil_div(count, sorted.capacity);
+    own.x += count, own.y += tiles_of(count);
   }
   int2 next = sum_before(own);
   for (int expert = low; expert < high; ++expert) {
     const Run run{expert, next.y, next.x, counts[expert] + counts[s.experts + expert]};
     counts[expert] += next.x;
-    next.x += run.count, next.y += ceil_div(run.count, sorted.capacity);
+    next.x += run.count, next.y += tiles_of(run.count);
     if (blockIdx.x == 0)
       for (int tile = run.first_tile; tile < next.y; ++tile) sorted.runs[tile] = run;
   }
@@ -117,9 +119,10 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
 
 void sort(Slots slots, Sorted sorted, int* shares, Queue queue) {
   const int count = slots.tokens * slots.top_k, bytes = 2 * slots.experts * sizeof(int);
-  const int threads = std::clamp(ceil_div(count / kBatch, 32) * 32, 128, kMaxThreads);
-  const int blocks = std::min(ceil_div(count, threads), kMostShares), share = ceil_div(count, blocks);
-  if (count <= 2 * kBatch * kMaxThreads) shares = nullptr;
+  const int threads = std::clamp(ceil_div(count, 4 * 32) * 32, 128, kMaxThreads);
+  const int blocks = std::min(ceil_div(count, std::min(threads, kLeastShare)), kMostShares),
+            share = ceil_div(count, blocks);
+  if (count <= kBatch * kMaxThreads) shares = nullptr;
   if (shares) launch(count_kernel, blocks, threads, bytes, queue, slots, shares, share);
   launch(sort_kernel, blocks, threads, bytes, queue, slots, sorted, shares, share);
 }
