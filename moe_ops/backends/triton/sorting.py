@@ -99,13 +99,28 @@ def _sort(
         if expert < num_experts:
             stop = _first_tile(expert + 1, end, block_m)
         _write_tiles(table, expert, start, tl.where(expert < num_experts, end, 0), stop, block_m)
+    # Few slots are this expert's, so each 32 become the bits of a word, and only the bits that are set cost more.
+    rows, bits = 32 * tl.arange(0, BLOCK // 32), tl.arange(0, 32)[None, :]
     for first in range(0, tl.where(end > start, num_slots, 0), BLOCK):
-        slots = first + tl.arange(0, BLOCK)
+        slots = first + rows[:, None] + bits
         is_own = (_load_experts(ids, expert_map, slots, num_slots, num_experts, known) == expert) & (slots < num_slots)
-        place = start + tl.cumsum(is_own.to(tl.int32), 0) - 1
-        tl.store(order + place, slots, is_own)
-        tl.store(places + slots, tl.where(expert < num_experts, place, -1), is_own)
-        start += tl.sum(is_own.to(tl.int32))
+        words = tl.sum(tl.where(is_own, 1 << bits, 0), 1)
+        counts = _count_bits(words)
+        place = start + tl.cumsum(counts, 0) - counts
+        for _ in range(tl.max(counts)):
+            slot = first + rows + _count_bits(~words & (words - 1))
+            tl.store(order + place, slot, words != 0)
+            tl.store(places + slot, tl.where(expert < num_experts, place, -1), words != 0)
+            words &= words - 1
+            place += 1
+        start += tl.sum(counts)
+
+
+@triton.jit
+def _count_bits(words: tl.tensor) -> tl.tensor:
+    words -= words >> 1 & 0x55555555
+    words = (words & 0x33333333) + (words >> 2 & 0x33333333)
+    return ((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24
 
 
 @triton.jit
