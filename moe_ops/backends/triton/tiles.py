@@ -3,6 +3,7 @@
 The token count enters only through `Layer.block_m`, which has four values, so a layer compiles four times at most.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -108,6 +109,8 @@ def choose_tile(projection: Projection, block_m: int, device: Device) -> Tile:
     is_rounded = rounds_inputs(projection, device)
     if not is_rounded and (projection.itemsize == 4 or 0 < device.capability < 80):
         tile = Tile(block_m, 64, 32, 4, 2)  # no tensor cores: each thread holds its operands in registers
+    elif is_rounded and block_m == 128 and projection.format.kind == "fp8":
+        tile = Tile(block_m, 128, 128, 8, 4)  # its registers leave room for no other program, so stages are free
     elif is_rounded:  # a stage that a short sum never fills would only keep other programs off the multiprocessor
         tile = Tile(block_m, 128, 128, 4, 3 if projection.inputs > 256 else 2, block_m < 64)
     elif projection.format.kind != "dense" and block_m == 16:
@@ -123,6 +126,7 @@ def choose_tile(projection: Projection, block_m: int, device: Device) -> Tile:
     return _fit(tile, projection, device)
 
 
+@functools.cache
 def choose_back_tile(projection: Projection, block_m: int, device: Device) -> Tile:
     """For the product with a weight's transpose: `block_n` counts its inputs, and `block_k` its outputs."""
     format = projection.format._replace(activations="")  # gradients are never rounded to 8 bits
