@@ -111,7 +111,9 @@ def _fused_experts_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tenso
 
 
 def _fused_experts_backward(grad: Tensor, saved: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
-    call = _chunk(contract.bind_experts(*tensors, **options), slice(None))
+    call = contract.bind_experts(*tensors, **options)
+    if call.hidden_states_scale is not None:
+        call = _chunk(call, slice(None))
     backend = _backward_backend(grad, call.backend)
     return gradients.of_experts(backend, needs.split(), grad, saved, call)
 

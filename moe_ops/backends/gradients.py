@@ -25,7 +25,7 @@ def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tenso
     x, w1, w2, weights, top_k = call.hidden_states, call.w1, call.w2, call.topk_weights, call.topk_ids.shape[1]
     given: dict[str, Any] = {"hidden_states": x, "topk_weights": weights}
     given |= {"w1": w1.values, "w2": w2.values, "w1_bias": w1.bias, "w2_bias": w2.bias}
-    if len(saved) == 0:
+    if saved.shape[0] == 0:
         return [given[name].new_zeros(given[name].shape) for name in needs]
     before, after = (weights, None) if call.weight_on_input else (None, weights)
     grad, found = grad.contiguous(), {}

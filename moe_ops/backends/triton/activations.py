@@ -21,7 +21,7 @@ def activate_back(
     width = min(size & -size if size % 256 == 0 else power_of_two(size), 1024)
     tensors = grad, dense(saved), places, dense(weights), grad_saved, dots
     settings = activation, activation.is_gated, wants_h, size, width
-    launch(_activate_back, len(saved), *tensors, *settings, num_warps=max(width // 256, 1))
+    launch(_activate_back, saved.shape[0], *tensors, *settings, num_warps=max(width // 256, 1))
     return grad_saved, grad if wants_h else None, dots
 
 

@@ -26,9 +26,9 @@ def project_back(
     top_k: int = 1,
 ) -> Tensor:
     """Under act-order, each half of the weight's rows can have its own order of inputs, and so its own result."""
-    rows, (stack, layout) = len(grad) * top_k, describe_weight(weight, columns)
+    rows, (stack, layout) = grad.shape[0] * top_k, describe_weight(weight, columns)
     projection = Projection(weight.format, layout.rows, columns, grad.element_size())
-    tile = choose_back_tile(projection, tile_height(rows, len(weight.values)), describe_device(grad.device))
+    tile = choose_back_tile(projection, tile_height(rows, weight.values.shape[0]), describe_device(grad.device))
     out = (grad.new_empty if weight.perm is None else grad.new_zeros)(rows, layout.parts, columns)
     table = list_tiles(offsets, rows, tile.block_m) if tiles is None else tiles
     blocks = layout.parts * cdiv(columns, tile.block_n)
@@ -38,7 +38,7 @@ def project_back(
     is_bulk = is_bulk and order is None and rows > 0 and can_copy_in_bulk(grad)
     bulk_grad = TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k]) if is_bulk else None
     arguments = grad, stack, bulk_grad, bulk, out, table, dense(order), layout, top_k, blocks, tile
-    launch(_project_back, len(table) * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
+    launch(_project_back, table.shape[0] * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
     return out.view(rows, columns) if layout.parts == 1 else out.sum(1)
 
 

@@ -1,6 +1,7 @@
 """What every launcher needs: the device's limits, tensors in one layout, and a launch on the right device."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -33,13 +34,11 @@ def dense(tensor: Any) -> Any:
 
 def can_copy_in_bulk(*tensors: Tensor) -> bool:
     """Whether the tensor memory accelerator, which came with Hopper, can move tiles of these 16-bit tensors."""
-    return describe_device(tensors[0].device).capability >= 90 and all(
-        t.element_size() == 2
-        and t.data_ptr() % 16 == 0
-        and t.stride(-1) == 1
-        and all(stride > 0 and stride % 8 == 0 for stride in t.stride()[:-1])
-        for t in tensors
-    )
+    for tensor in tensors:
+        *outer, inner = tensor.stride()
+        if tensor.element_size() != 2 or inner != 1 or 0 in outer or math.gcd(tensor.data_ptr() // 2, *outer) % 8:
+            return False
+    return describe_device(tensors[0].device).capability >= 90
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:

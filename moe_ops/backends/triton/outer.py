@@ -23,10 +23,10 @@ def sum_outer_products(
     left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
 ) -> Tensor:
     """At most one operand has an order. The kernel calls that one `a`, and transposes its tiles if it is `right`."""
-    experts, is_swapped = len(offsets) - 1, right_order is not None
+    experts, is_swapped = offsets.shape[0] - 1, right_order is not None
     out = left.new_empty(experts, left.shape[1], right.shape[1])
     a, b, order = map(dense, (right, left, right_order) if is_swapped else (left, right, left_order))
-    if len(b) == 0:
+    if b.shape[0] == 0:
         return out.zero_()
     tile = choose_outer_tile(a.element_size(), describe_device(a.device))
     bulk_a = bulk_b = bulk_out = None
