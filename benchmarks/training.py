@@ -10,6 +10,7 @@ side, and then take turns on the GPU.
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -56,12 +57,13 @@ def saved_bytes(forward: Callable[..., Tensor], x: Tensor, weights: Tensor, ids:
 
 
 @cache
-def build(layer: str, backend: str) -> tuple[Workload, list[list[Side]]]:
+def build(layer: str, backend: str, chunk_size: int) -> tuple[Workload, list[list[Side]]]:
     """The layers of moe_ops, and those of PyTorch. They share their weights' memory, but not their gradients."""
     workload, ours, theirs = Workload(parse_layer(layer), "bf16", "cuda"), [], []
 
     def forward(w1: Tensor, w2: Tensor, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        return moe_ops.fused_experts(x, w1, w2, weights, ids, workload.layer.activation, backend=backend)
+        activation = workload.layer.activation
+        return moe_ops.fused_experts(x, w1, w2, weights, ids, activation, backend=backend, chunk_size=chunk_size)
 
     for _ in range(DEEPEST):
         parameters = [w.detach().requires_grad_() for w in workload.copies[0]]
@@ -70,8 +72,8 @@ def build(layer: str, backend: str) -> tuple[Workload, list[list[Side]]]:
     return workload, [ours, theirs]
 
 
-def prepare(layer: str, tokens: int, backend: str) -> None:
-    (workload, sides), results = build(layer, backend), []
+def prepare(layer: str, tokens: int, backend: str, chunk_size: int) -> None:
+    (workload, sides), results = build(layer, backend, chunk_size), []
     for layers in sides:
         gradients = step(layers[:1], [workload.batch(tokens)])
         results.append([gradient[:: max(1, len(gradient) // 3)].float() for gradient in gradients])
@@ -96,8 +98,8 @@ def sustained_ms(layers: list[Side], batches: list[Batch], depth: int, seconds: 
     return 1e3 * (time.perf_counter() - began) / steps
 
 
-def measure(layer: str, tokens: int, backend: str, depth: int, seconds: float) -> str:
-    workload, sides = build(layer, backend)
+def measure(layer: str, tokens: int, backend: str, chunk_size: int, depth: int, seconds: float) -> str:
+    workload, sides = build(layer, backend, chunk_size)
     batches = [workload.batch(tokens, seed) for seed in range(DEEPEST)]
     # The first turn brings the GPU to its power limit.
     _, *turns = ([sustained_ms(layers, batches, depth, seconds) for layers in sides] for _ in range(4))
@@ -114,11 +116,12 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
     parser.add_argument("--depths", nargs="+", type=int, default=[DEEPEST, 1], choices=range(1, DEEPEST + 1))
     parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    parser.add_argument("--chunk-size", type=positive, default=8192)
     parser.add_argument("--turn", type=positive, default=400, help="milliseconds that one side runs before the other")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    cells = [(layer, tokens, options.backend) for layer in options.layers for tokens in options.tokens]
+    cells = [(*cell, options.backend, options.chunk_size) for cell in itertools.product(options.layers, options.tokens)]
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in cells]
         for future in [process.submit(prepare, *cell) for process, cell in zip(processes, cells, strict=True)]:
