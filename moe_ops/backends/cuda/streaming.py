@@ -37,7 +37,7 @@ def direct_span(call: ExpertsCall, p: Projection) -> int:
     resident = _DIRECT_WARPS[p.bits] // -(-blocks // device_of(call.hidden_states).multiprocessors)
     if batches * together <= max(resident, 8 if p.bits == 4 else 16):
         return min(batch, p.columns)
-    splits = max(1, max(8, resident // 4 * 4) // together)  # the same number of warps for each of four schedulers
+    splits = max(1, max(8, resident) // together)
     return batch * -(-batches // splits)
 
 
