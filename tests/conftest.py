@@ -40,6 +40,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except (ValueError, AssertionError) as error:
+        if "for Turing, which has no bfloat16" in str(error):
+            pytest.skip("Turing's CUDA kernels take only float16")
+        raise
+
+
 def _backend(name):
     if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
