@@ -27,7 +27,7 @@ set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
 pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${portable})
 
 if("90a" IN_LIST MOE_ARCHITECTURES)
-  set(hopper csrc/hopper/bf16.cu csrc/hopper/fp16.cu csrc/hopper/prepare.cu)
+  set(hopper csrc/hopper/bf16.cu csrc/hopper/fp16.cu csrc/hopper/prepare.cu csrc/hopper/outer.cu)
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills")
   set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_DEFINITIONS MOE_HOPPER)
   target_sources(_C PRIVATE ${hopper})

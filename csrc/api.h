@@ -124,6 +124,18 @@ struct HopperPlan {
   char* saved;  // pre-activations by slot, for training
 };
 
+// out[e] = the sum over an expert's places i of outer(a[order[i] / top_k], b[i]), or its transpose.
+struct OuterProducts {
+  DType dtype;
+  int experts, places, a_columns, b_columns, top_k;
+  bool transposes;
+  const char *a, *b;
+  const int* offsets;  // [experts + 1]
+  const int* order;    // without it, a has a row for each place
+  int* tickets;        // a counter, which starts at 0
+  char* out;
+};
+
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
 constexpr int kMostShares = 32;
@@ -138,5 +150,6 @@ void combine(Floats y, int columns, Slots slots, const int* places, bool weighte
 void stream_direct(Projection projection, Slots slots, int span, Queue queue);  // a warp takes `span` inputs
 void stream_grouped(Projection projection, Slots slots, Sorted sorted, GroupedPlan plan, Queue queue);
 void hopper_project(Projection projection, Sorted sorted, HopperPlan plan, Queue queue);
+void sum_outer_products(OuterProducts products, int blocks, Queue queue);
 
 }  // namespace moe

@@ -64,5 +64,6 @@ PYBIND11_MODULE(_C, module) {
 #ifdef MOE_HOPPER
   module.def("prepare", from_values(moe::prepare));
   module.def("hopper_project", from_values(moe::hopper_project));
+  module.def("sum_outer_products", from_values(moe::sum_outer_products));
 #endif
 }

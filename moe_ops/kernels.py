@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from . import contract
 from .backends import gradients
-from .backends.choose import choose, general_backend, load
+from .backends.choose import backward_backend, choose, general_backend, load
 from .contract import BatchCounts, ExpertsCall
 from .quant.tokens import dequantize_tokens
 
@@ -114,14 +113,8 @@ def _fused_experts_backward(grad: Tensor, saved: Tensor, *tensors: Any, needs: s
     call = contract.bind_experts(*tensors, **options)
     if call.hidden_states_scale is not None:
         call = _chunk(call, slice(None))
-    backend = _backward_backend(grad, call.backend)
+    backend = backward_backend(grad, call.backend)
     return gradients.of_experts(backend, needs.split(), grad, saved, call)
-
-
-def _backward_backend(grad: Tensor, forced: str = "auto") -> ModuleType:
-    if grad.dtype == torch.float64:
-        return load("torch")
-    return load(forced) if forced in ("torch", "triton") else general_backend(grad.device)
 
 
 def _fused_experts_out(*tensors: Any, out: Tensor, **options: Any) -> None:
@@ -159,11 +152,11 @@ def _grouped_mm(x: Tensor, *tensors: Any, **options: Any) -> Tensor:
 
 def _grouped_mm_backward(grad: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
     arguments = contract.bind_grouped_mm(*tensors, **options)
-    return gradients.of_grouped_mm(_backward_backend(grad), needs.split(), grad, *arguments)
+    return gradients.of_grouped_mm(backward_backend(grad), needs.split(), grad, *arguments)
 
 
 def _combine_backward(grad: Tensor, *tensors: Tensor, needs: str) -> list[Tensor]:
-    return gradients.of_combine(_backward_backend(grad), needs.split(), grad, *tensors)
+    return gradients.of_combine(backward_backend(grad), needs.split(), grad, *tensors)
 
 
 def _combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:

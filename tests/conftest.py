@@ -12,7 +12,7 @@ import torch
 from reference import Backend
 
 from moe_ops import kernels
-from moe_ops.backends.choose import load
+from moe_ops.backends.choose import backward_backend, load
 
 HAS_GPU = torch.cuda.is_available()
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
@@ -77,6 +77,7 @@ def general_backend(request, monkeypatch):
     """The two back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
     if request.param == "triton" and not HAS_GPU:
         monkeypatch.setattr(kernels, "general_backend", lambda device: load("triton"))
+        monkeypatch.setattr(kernels, "backward_backend", lambda grad, *_: backward_backend(grad, "triton"))
     return _backend(request.param)
 
 

@@ -27,7 +27,7 @@ FP64 = torch.float64
 
 @pytest.fixture(params=["torch", "triton", pytest.param("auto", marks=pytest.mark.gpu)])
 def trainer(request):
-    """On a GPU, "auto" is a CUDA forward with Triton's backward."""
+    """On a GPU, "auto" is a CUDA forward, and on Hopper CUDA for the weights' gradients."""
     return Backend(request.param, "cuda" if torch.cuda.is_available() and request.param != "torch" else "cpu")
 
 

@@ -8,7 +8,7 @@ CPU, where it is not instrumented.
 
 import pytest
 import torch
-from reference import BF16, FAST_FORMATS, FP16, Backend, make_case
+from reference import BF16, FAST_FORMATS, FP16, TOLERANCES, Backend, assert_rows_close, make_case
 
 import moe_ops
 
@@ -55,6 +55,20 @@ def test_batches(cuda_backend, format):
 @pytest.mark.parametrize("format", ["dense", "int4-g32+zp+perm", "fp8-b128x128-group"])
 def test_triton(format):
     check("triton", format, BF16, 19)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_gradients(dtype):
+    """There are more tiles than blocks, and most experts are idle."""
+    case = make_case(Backend("auto", "cpu"), dtype=dtype, tokens=120, experts=150, hidden=160, intermediate=96)
+    case.ids.remainder_(7)[::3, 0] = -1
+    found = []
+    for device in ("cpu", "cuda"):
+        x, w1, w2, weights = (t.detach().to(device).requires_grad_() for t in (case.x, case.w1, case.w2, case.weights))
+        out = moe_ops.fused_experts(x, w1, w2, weights, case.ids.to(device))
+        found.append([grad.cpu().flatten(1) for grad in torch.autograd.grad(out, [x, w1, w2], x.detach())])
+    for expected, got in zip(*found, strict=True):
+        assert_rows_close(got, expected.double(), 3 * TOLERANCES[dtype])
 
 
 def test_route():

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
   if (warp == 1 && is_first(job.p)) prefetch_weights<Product>(job);
   if (is_elected()) prepare_block<Product>(job, warp);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if (job.sharers > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  if (job.sharers > 1) sync_cluster();
   __syncthreads();
   if (is_first(job.p)) wait_for_previous_kernel();
   let_next_kernel_start();

@@ -59,7 +59,8 @@ __device__ inline void pin(Value* values) {
   asm volatile(MOE_WGMMA(N, TYPES, "1", "{%64, %65, %66, %67}, %68, adds, 1, 1, 0") \
                : MOE_64("+f", sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define MOE_DOUBLE(N, TYPES, AS, FLAGS) \
-  asm volatile(MOE_WGMMA(N, TYPES, "1", "%128, %129, adds" FLAGS) : MOE_64(AS, sums[0]), MOE_64(AS, sums[1]) : "l"(a), "l"(b))
+  asm volatile(MOE_WGMMA(N, TYPES, "%130", "%128, %129, adds" FLAGS) \
+               : MOE_64(AS, sums[0]), MOE_64(AS, sums[1]) : "l"(a), "l"(b), "r"(int(adds)))
 
 #define MOE_ANY_TYPE(FORM, N) \
   if constexpr (kIsBf16<Input>) FORM(N, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0"); \
@@ -83,8 +84,16 @@ __device__ inline void wgmma(float (&sums)[64], const uint32_t (&a)[4], uint64_t
 }
 
 template <class Input, class Sum>
-__device__ inline void wgmma_256(Sum (&sums)[2][64], uint64_t a, uint64_t b) {
+__device__ inline void wgmma_256(Sum (&sums)[2][64], uint64_t a, uint64_t b, bool adds = true) {
   MOE_ANY_TYPE(MOE_DOUBLE, 256);
+}
+
+// The same for operands that have a row for each of the 16 inputs. Each 64 of b's columns lie `apart` bytes further.
+template <class Input>
+__device__ inline void wgmma_256_transposed(float (&sums)[2][64], uint64_t a, uint64_t b, int apart, bool adds) {
+  b |= apart >> 4 << 16;
+  if constexpr (kIsBf16<Input>) MOE_DOUBLE(256, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
+  else MOE_DOUBLE(256, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 1");
 }
 
 }  // namespace moe

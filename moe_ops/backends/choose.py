@@ -95,3 +95,15 @@ def load(backend: str) -> ModuleType:
 def general_backend(device: torch.device) -> ModuleType:
     """The back end of `route`, `sort_tokens`, `grouped_mm` and `combine`."""
     return load("triton") if device.type == "cuda" else cpu
+
+
+def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
+    """The back end of the steps in `gradients.py`."""
+    if forced == "triton" and grad.dtype != torch.float64:
+        return load("triton")
+    if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
+        return cpu
+    device = extension.describe(grad.device)
+    if isinstance(device, str) or hopper.lacks_kernel(device.capability):
+        return load("triton")
+    return importlib.import_module(".cuda.backward", __package__)

@@ -1,0 +1,27 @@
+"""The steps of `backends/gradients.py` on Hopper: a CUDA kernel for the weights' gradients, and Triton for the rest."""
+
+import torch
+from torch import Tensor
+
+from .. import triton
+from ..triton import activate_back, combine, dot_rows, project_back, sort_with_tiles, sum_segments  # noqa: F401
+from ..triton.launch import dense
+from .extension import device_of, library
+from .records import DTYPES, address
+
+
+def sum_outer_products(
+    left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
+) -> Tensor:
+    """At most one operand has an order. The kernel calls that one `a`."""
+    transposes, experts = right_order is not None, offsets.shape[0] - 1
+    a, b, order = (right, left, right_order) if transposes else (left, right, left_order)
+    if a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
+        return triton.sum_outer_products(left, right, offsets, left_order, right_order, top_k)
+    out, tickets = left.new_empty(experts, left.shape[1], right.shape[1]), offsets.new_zeros(1)
+    tensors = *map(dense, (a, b, offsets, order)), tickets, out
+    products = DTYPES[a.dtype], experts, b.shape[0], a.shape[1], b.shape[1], top_k, transposes, *map(address, tensors)
+    with torch.cuda.device_of(a):
+        queue = torch._C._cuda_getCurrentRawStream(a.get_device()), False
+        library().sum_outer_products(products, device_of(a).multiprocessors, queue)
+    return out
