@@ -34,6 +34,12 @@ __device__ inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t 
   return bits;
 }
 
+// (chosen & mask) | (other & ~mask), likewise.
+__device__ inline uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(chosen) : "r"(other), "r"(mask));
+  return chosen;
+}
+
 template <class Type, int kCodeBits, int kBytesOfScale>
 struct FormatBase {
   using T = Type;
@@ -118,15 +124,15 @@ template <class T>
 struct Fp4 : FormatBase<T, 4, 1> {
   static constexpr int kLostExponent = kIsBf16<T> ? 126 : 14;
 
+  // Two codes of each half have their signs and magnitudes moved apart together. These are neighbours in bf16, and
+  // a byte apart in fp16: other pairs would overlap.
   __device__ static uint32_t expand(uint32_t word, int r, Factors f, int row) {
-    uint32_t bits;
-    if constexpr (kIsBf16<T>) {  // one product lays a copy of the code at the magnitude and another at the sign
-      const uint32_t codes = word >> r / 2 * 8 & 0x000f000f << r % 2 * 4;
-      bits = codes * (0x1040 >> r % 2 * 4) & 0x81c081c0;
-    } else {
-      bits = ((r == 3 ? word >> 3 : word << (9 - 4 * r)) & 0x0e000e00) | (word << (12 - 4 * r) & 0x80008000);
-    }
-    return multiply<T>(bits, spread<T>(f.scales, row));
+    constexpr int kGap = kIsBf16<T> ? 6 : 3, kApart = kIsBf16<T> ? 4 : 8;
+    constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x70007000 >> kGap;
+    const int later = 12 - 4 * r & kApart, first = 12 - 4 * r - later;
+    const uint32_t magnitudes = first ? word << first - kGap : word >> kGap;
+    const uint32_t both = select_bits(word << first, magnitudes, kSigns | kSigns >> kApart);
+    return multiply<T>(both << later & (kSigns | kMagnitudes), spread<T>(f.scales, row));
   }
 };
 
