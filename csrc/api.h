@@ -110,7 +110,8 @@ struct Prepared {
 
 struct GroupedPlan {
   int strips, splits;  // of a block's warps
-  int rounds;          // strips that a warp takes in turn
+  int shares;          // the blocks that divide a tile's strips
+  int blocks;          // in all, without a sort: each tile then has its part of them, up to `shares`
   int staged_steps;    // room for the tokens of a split, counted in steps of one token
   int most_shared_bytes;
 };

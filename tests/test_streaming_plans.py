@@ -9,7 +9,8 @@ from moe_ops.backends.cuda import records, streaming
 from moe_ops.backends.cuda.extension import Device
 from moe_ops.contract import bind_experts
 
-DEVICES = [Device((7, 5), 40, 64 << 10, 75), Device((8, 6), 84, 99 << 10, 80), Device((9, 0), 132, 227 << 10, 90)]
+DEVICES = [Device((7, 5), 40, 64 << 10, 75), Device((8, 6), 84, 99 << 10, 80), Device((8, 0), 108, 163 << 10, 80)]
+DEVICES += [Device((9, 0), count, 227 << 10, 90) for count in (14, 132)]  # a slice of a GPU, and a whole one
 FORMATS = {4: ("int4", torch.int32), 8: ("int8", torch.int8), 16: ("dense", torch.float16)}
 
 
@@ -26,7 +27,7 @@ def draw_call(rng):
     return bind_experts(x, w1, w2, ids, ids, w1_format=name, w2_format=name)
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=lambda device: f"sm_{device.architecture}")
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: f"sm_{device.architecture}x{device.multiprocessors}")
 def test_blocks_fit_registers_and_shared_memory(device, monkeypatch):
     monkeypatch.setattr(streaming, "device_of", lambda tensor: device)
     rng, kinds = random.Random(0), set()
@@ -40,8 +41,11 @@ def test_blocks_fit_registers_and_shared_memory(device, monkeypatch):
                 assert span >= p.columns or span * p.bits % 512 == 0, "a warp must start on a unit"
             else:
                 capacity = streaming.capacity_for(call)
-                strips, splits, _, staged_steps, _ = streaming._grouped_settings(call, p, capacity)
+                tiles = records.Sorted(call, capacity, records.Scratch()).sizes[1]
+                strips, splits, shares, blocks, staged_steps, _ = streaming._grouped_settings(call, p, tiles)
                 rings, sums = strips * splits * 2 * 2432, strips * splits * 1024 * (splits > 1)
                 assert rings + sums + splits * staged_steps * 2048 // p.bits <= device.shared_bytes
                 assert strips * splits <= 8 and staged_steps >= capacity
+                assert 1 <= shares <= p.rows // 16, "each block must have a strip"
+                assert streaming._sorts(call) or tiles <= blocks < 2**20, "each tile must have a block"
     assert kinds == {True, False}

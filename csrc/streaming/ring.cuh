@@ -31,15 +31,15 @@ struct Ring {
   const uint32_t to_read = settled((lane % 8 * 2 + lane / 8 % 2) * kStepBytes + (lane / 16 ^ lane % 8) * 16);
   uint32_t stage, both_stages;  // the sum of the two addresses
 
-  // The step that is to be loaded next. `inside` counts this lane's inputs up to the end of the row.
+  // The step that is to be loaded next. `input` counts from the warp's first step, as does `inside` to the row's end.
   const char* values;
-  int strips_left, step = 0, inside;
+  int strips_left, input = 0, inside;
   unsigned first_input, scale_row;
 
   __device__ Ring(const Job& job, int expert, int first_strip, int end, uint32_t memory)
       : job(job), stage(memory), both_stages(settled(2 * memory + kStageBytes)), strips_left(end - first_strip) {
     const Weights& w = job.p.w;
-    const unsigned first = threadIdx.z * job.steps * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
+    const unsigned first = threadIdx.z * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
     values = w.values + unsigned(expert) * w.expert_bytes + own * Format::kBits / 8;
     values = row_at(values, job.layout.row(first_strip, lane / 8 * 4), w.row_bytes);
     inside = settled(w.columns - own);
@@ -47,7 +47,6 @@ struct Ring {
     const unsigned row = job.layout.row(first_strip, lane % 2 * 8);
     scale_row =
         expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
-    refill(), refill();
   }
 
   __device__ void wait_for_stage() const {
@@ -61,12 +60,12 @@ struct Ring {
       const char* from = values;
 #pragma unroll
       for (int i = 0; i < 4; ++i, from += job.p.w.row_bytes)
-        copy_vector((stage + to_write ^ i / 2 * 16) + i * kStepBytes, from, step * kStepInputs < inside);
+        copy_vector((stage + to_write ^ i / 2 * 16) + i * kStepBytes, from, input < inside);
       if constexpr (kGroups > 0) refill_factors();
-      const bool ends = ++step == job.steps;
-      values += ends ? job.round_bytes : kStepBytes;
+      const bool ends = (input += job.step_inputs) > job.last_step;
+      values += ends ? job.round_bytes : job.step_bytes;
       if (ends)
-        step = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
+        input = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
     }
     commit_copies();
     stage = both_stages - stage;
@@ -74,7 +73,7 @@ struct Ring {
 
   __device__ void refill_factors() const {
     const Weights& w = job.p.w;
-    const unsigned group = min(first_input + step * kStepInputs, job.last_input) >> w.group_shift;
+    const unsigned group = min(first_input + input, job.last_input) >> w.group_shift;
     const unsigned index =
         Format::kHasBlocks ? scale_row / kBlockRows * w.groups + group : group * job.group_apart + scale_row;
     const bool is_used = lane < 2 * kGroups;
@@ -114,14 +113,14 @@ struct Ring {
   }
 
   // sums[n] += the current stage times the tokens of column n, which this lane reads from tokens[n] + offset.
-  template <int kColumns>
+  template <int kColumns, int kQuarters = 4>
   __device__ void multiply(const uint32_t* tokens, unsigned offset, float (*sums)[4]) const {
     constexpr int kOfQuarter = kSlices / 4, kOfGroup = Format::kGroupInputs / 16;
     uint32_t words[4], a[4], b[kColumns][4];
     float parts[kColumns][4];
     Factors loaded, f;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
+    for (int slice = 0; slice < kQuarters * kOfQuarter; ++slice) {
       if (slice % kOfQuarter == 0) load_matrices(words, stage + to_read ^ slice / kOfQuarter * 32);
       if (kGroups && slice % kOfGroup == 0)
         loaded = read_factors(slice / kOfGroup), f = Format::factors(loaded, job.p.w);

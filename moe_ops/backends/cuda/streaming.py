@@ -14,6 +14,7 @@ _STRIP_ROWS = 16
 _BATCH_BITS, _STEP_BITS = 2048, 1024  # of each row, that the direct and the grouped kernel load at a time
 _DIRECT_WARPS = {4: 20, 8: 24, 16: 32}  # that a multiprocessor has registers for, by the bits of a weight
 _GROUPED_WARP_BYTES = 2 * 2432 + 1024  # of shared memory at the most, for a warp's ring and its sums
+_BRIEF_WEIGHTS, _BRIEF_STEPS = 700_000, 640  # for each multiprocessor: the most for the direct kernel, and for one wave
 _MOST_UNSORTED = 32  # slots, which the grouped kernel groups by itself
 
 
@@ -23,7 +24,7 @@ def is_direct(call: ExpertsCall) -> bool:
     if call.batches or top_k > _DIRECT_WARPS[4]:
         return False
     weights = tokens * top_k * (call.w1.values.shape[1] + call.intermediate_size) * call.hidden_size
-    is_brief = weights <= device_of(call.hidden_states).multiprocessors << 20
+    is_brief = weights <= _BRIEF_WEIGHTS * device_of(call.hidden_states).multiprocessors
     return tokens == 1 or (is_brief and tokens_per_expert(call) <= 0.75 and tokens * top_k <= _MOST_UNSORTED)
 
 
@@ -45,6 +46,10 @@ def capacity_for(call: ExpertsCall) -> int:
     return 8 if len(call.topk_ids) <= 8 or tokens_per_expert(call) <= 4 else 32
 
 
+def _sorts(call: ExpertsCall) -> bool:
+    return bool(call.batches) or call.topk_ids.numel() > _MOST_UNSORTED or capacity_for(call) > 8
+
+
 class Block(NamedTuple):
     strips: int  # warps that take different rows
     splits: int  # warps that share a strip's inputs
@@ -64,14 +69,28 @@ def block_for(steps: int, capacity: int, load: float) -> Block:
     return Block(4, 2, 1)
 
 
-def _grouped_settings(call: ExpertsCall, p: Projection, capacity: int) -> Record:
-    device, steps = device_of(call.hidden_states), -(-p.columns * p.bits // _STEP_BITS)
-    experts = call.num_experts * min(1, tokens_per_expert(call))
-    block = block_for(steps, capacity, experts * p.rows / _STRIP_ROWS / device.multiprocessors)
-    staged_bytes = min((24 if capacity == 8 else 48) << 10, device.shared_bytes - 8 * _GROUPED_WARP_BYTES)
-    room = staged_bytes * p.bits // (2 * _STEP_BITS * block.splits)
-    needed = min(capacity, len(call.topk_ids)) * -(-steps // block.splits)
-    return *block, max(capacity, min(room, needed)), device.shared_bytes
+def _grouped_settings(call: ExpertsCall, p: Projection, most_tiles: int) -> Record:
+    """After brief work, a last wave of blocks would be a long tail. Such work is one wave, which the tiles divide."""
+    device, capacity = device_of(call.hidden_states), capacity_for(call)
+    steps, strips = -(-p.columns * p.bits // _STEP_BITS), p.rows // _STRIP_ROWS
+    load = call.num_experts * min(1, tokens_per_expert(call)) * strips / device.multiprocessors
+    spare = device.shared_bytes - 8 * _GROUPED_WARP_BYTES
+    spare_of_half = spare - device.shared_bytes // 2 - 1024  # if two blocks take it all, no multiprocessor gets three
+    is_one_wave = not _sorts(call) and load * steps <= _BRIEF_STEPS and spare_of_half >= 32 << 10
+
+    if is_one_wave:  # splits divide the work finely, but each needs some three steps
+        splits = max(count for count in (1, 2, 4, 8) if count == 1 or 3 * count <= steps)
+        block, staged_bytes = Block(8 // splits, splits, 1), spare_of_half
+    else:
+        block, staged_bytes = block_for(steps, capacity, load), min((24 if capacity == 8 else 48) << 10, spare)
+    shares = -(-strips // (block.strips * block.rounds))
+    staged = staged_bytes * p.bits // (2 * _STEP_BITS * block.splits)
+    if is_one_wave:
+        blocks = max(2 * device.multiprocessors, most_tiles)
+    else:
+        blocks = 0 if _sorts(call) else shares * most_tiles
+        staged = min(staged, min(capacity, len(call.topk_ids)) * -(-steps // block.splits))
+    return block.strips, block.splits, shares, blocks, max(capacity, staged), device.shared_bytes
 
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
@@ -93,11 +112,10 @@ def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Ca
 
 def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
     kernels, scratch, capacity, slots = library(), Scratch(), capacity_for(call), call.topk_ids.numel()
-    order = Sorted(call, capacity, scratch)
-    sorts = bool(call.batches) or slots > _MOST_UNSORTED or capacity > 8
+    order, sorts = Sorted(call, capacity, scratch), _sorts(call)
     unsorted = (*order.sizes, *[0] * len(order.offsets))
     h, y = (scratch.reserve(2 * slots * width) for width in (second.columns, 0 if call.batches else second.rows))
-    settings, dtype = [_grouped_settings(call, p, capacity) for p in (first, second)], DTYPES[call.dtype]
+    settings, dtype = [_grouped_settings(call, p, order.sizes[1]) for p in (first, second)], DTYPES[call.dtype]
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
         base = at.scratch
