@@ -118,12 +118,19 @@ struct Ring {
     constexpr int kOfQuarter = kSlices / 4, kOfGroup = Format::kGroupInputs / 16;
     uint32_t words[4], a[4], b[kColumns][4];
     float parts[kColumns][4];
-    Factors loaded, f;
+    // A quad's lanes need the same factors, so of many groups each lane works out a quarter.
+    constexpr bool kSharesFactors = kGroups >= 4;
+    Factors loaded, f, own[kGroups / 4 + 1];
+    for (int i = 0; i < kGroups * kQuarters / 16; ++i)
+      own[i] = Format::factors(read_factors(4 * i + lane % 4), job.p.w);
 #pragma unroll
     for (int slice = 0; slice < kQuarters * kOfQuarter; ++slice) {
       if (slice % kOfQuarter == 0) load_matrices(words, stage + to_read ^ slice / kOfQuarter * 32);
-      if (kGroups && slice % kOfGroup == 0)
-        loaded = read_factors(slice / kOfGroup), f = Format::factors(loaded, job.p.w);
+      if (const int group = slice / kOfGroup; kGroups && slice % kOfGroup == 0) {
+        auto share = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, group % 4, 4); };
+        if (kSharesFactors) f = {share(own[group / 4].scales), Format::kHasZeros ? share(own[group / 4].zeros) : 0};
+        else loaded = read_factors(group), f = Format::factors(loaded, job.p.w);
+      }
       expand(words, slice % kOfQuarter, f, a);
 #pragma unroll
       for (int n = 0; n < kColumns; ++n) {
