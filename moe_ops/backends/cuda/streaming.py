@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...contract import ExpertsCall
+from ...contract import ExpertsCall, Weight
 from . import limits
 from .extension import device_of, library
 from .records import DTYPES, Addresses, Projection, Record, Scratch, Sorted, as_plan, finish, tokens_per_expert
@@ -50,6 +50,12 @@ def _sorts(call: ExpertsCall) -> bool:
     return bool(call.batches) or call.topk_ids.numel() > _MOST_UNSORTED or capacity_for(call) > 8
 
 
+def _has_many_scales(weight: Weight) -> bool:
+    """Sixteen rows of scales and zero points for each step. One wave of those is up to a tenth slower than several."""
+    format = weight.format
+    return format.kind == "nvfp4" or (format.kind == "int4" and 0 < format.group_size < 64)
+
+
 class Block(NamedTuple):
     strips: int  # warps that take different rows
     splits: int  # warps that share a strip's inputs
@@ -76,7 +82,8 @@ def _grouped_settings(call: ExpertsCall, p: Projection, most_tiles: int) -> Reco
     load = call.num_experts * min(1, tokens_per_expert(call)) * strips / device.multiprocessors
     spare = device.shared_bytes - 8 * _GROUPED_WARP_BYTES
     spare_of_half = spare - device.shared_bytes // 2 - 1024  # if two blocks take it all, no multiprocessor gets three
-    is_one_wave = not _sorts(call) and load * steps <= _BRIEF_STEPS and spare_of_half >= 32 << 10
+    is_brief = load * steps <= _BRIEF_STEPS and not _has_many_scales(call.w1 if p.is_first else call.w2)
+    is_one_wave = is_brief and not _sorts(call) and spare_of_half >= 32 << 10
 
     if is_one_wave:  # splits divide the work finely, but each needs some three steps
         splits = max(count for count in (1, 2, 4, 8) if count == 1 or 3 * count <= steps)
