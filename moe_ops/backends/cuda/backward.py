@@ -9,6 +9,8 @@ from ..triton.launch import dense
 from .extension import device_of, library
 from .records import DTYPES, address
 
+_LONG, _WIDE = 2048, 4096  # places of an expert, and columns, from which Triton is a little faster by gathering first
+
 
 def sum_outer_products(
     left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
@@ -16,7 +18,8 @@ def sum_outer_products(
     """At most one operand has an order. The kernel calls that one `a`."""
     transposes, experts = right_order is not None, offsets.shape[0] - 1
     a, b, order = (right, left, right_order) if transposes else (left, right, left_order)
-    if a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
+    is_vast = b.shape[0] >= _LONG * experts and b.shape[1] >= _WIDE
+    if is_vast or a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
         return triton.sum_outer_products(left, right, offsets, left_order, right_order, top_k)
     out, tickets = left.new_empty(experts, left.shape[1], right.shape[1]), offsets.new_zeros(1)
     tensors = *map(dense, (a, b, offsets, order)), tickets, out
