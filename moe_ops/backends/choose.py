@@ -77,12 +77,13 @@ def availability() -> dict[str, str | None]:
         no_gpu, missing = "there is no GPU", extension.why_missing()
         no_cuda = f"{no_gpu}, and {missing}" if missing else no_gpu
         return {"torch": None, "triton": no_gpu, "streaming": no_cuda, "hopper": no_cuda}
-    device = extension.describe(torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+    gpu = extension.describe(device)
     return {
         "torch": None,
         "triton": None if importlib.util.find_spec("triton") else "Triton is not installed",
-        "streaming": device if isinstance(device, str) else None,
-        "hopper": device if isinstance(device, str) else hopper.lacks_kernel(device.capability),
+        "streaming": gpu if isinstance(gpu, str) else None,
+        "hopper": hopper.lacks_kernel(device),
     }
 
 
@@ -103,7 +104,6 @@ def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
         return load("triton")
     if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
         return cpu
-    device = extension.describe(grad.device)
-    if isinstance(device, str) or hopper.lacks_kernel(device.capability):
-        return load("triton")
-    return importlib.import_module(".cuda.backward", __package__)
+    return (
+        load("triton") if hopper.lacks_kernel(grad.device) else importlib.import_module(".cuda.backward", __package__)
+    )

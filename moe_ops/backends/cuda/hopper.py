@@ -6,7 +6,7 @@ import torch
 
 from ...contract import ExpertsCall, Format, Weight
 from . import limits
-from .extension import device_of, library
+from .extension import describe, device_of, library
 from .records import (
     DTYPES,
     KINDS,
@@ -28,13 +28,13 @@ _SCHEMES = {"": 0, "static": 1, "token": 2, "tensor": 2, "group": 3}  # a scale 
 
 
 def declines(call: ExpertsCall) -> str | None:
-    if reason := limits.declines(call):
-        return reason
-    return lacks_kernel(device_of(call.hidden_states).capability)
+    return limits.declines(call) or lacks_kernel(call.hidden_states.device)
 
 
-def lacks_kernel(capability: tuple[int, int]) -> str | None:
-    if capability != (9, 0):
+def lacks_kernel(device: torch.device) -> str | None:
+    if isinstance(gpu := describe(device), str):
+        return gpu
+    if gpu.capability != (9, 0):
         return "the GPU is not a Hopper"
     return None if hasattr(library(), "hopper_project") else "the extension was built without sm_90a"
 
