@@ -6,10 +6,11 @@ from torch import Tensor
 from .. import triton
 from ..triton import activate_back, combine, dot_rows, project_back, sort_with_tiles, sum_segments  # noqa: F401
 from ..triton.launch import dense
+from ..triton.outer import GATHER_FIRST
 from .extension import device_of, library
 from .records import DTYPES, address
 
-_LONG, _WIDE = 2048, 4096  # places of an expert, and columns, from which Triton is a little faster by gathering first
+_LONG = 2048  # places of an expert, from which Triton is a little faster wherever it gathers first
 
 
 def sum_outer_products(
@@ -18,7 +19,7 @@ def sum_outer_products(
     """At most one operand has an order. The kernel calls that one `a`."""
     transposes, experts = right_order is not None, offsets.shape[0] - 1
     a, b, order = (right, left, right_order) if transposes else (left, right, left_order)
-    is_vast = b.shape[0] >= _LONG * experts and b.shape[1] >= _WIDE
+    is_vast = b.shape[0] >= _LONG * experts and b.shape[1] >= GATHER_FIRST
     if is_vast or a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
         return triton.sum_outer_products(left, right, offsets, left_order, right_order, top_k)
     out, tickets = left.new_empty(experts, left.shape[1], right.shape[1]), offsets.new_zeros(1)

@@ -16,7 +16,7 @@ from .tiles import choose_outer_tile
 
 # Gathering in the loop is about a tenth slower than copying in bulk. When the other operand has this many columns,
 # that costs more than a pass that gathers first.
-_GATHER_FIRST = 4096
+GATHER_FIRST = 4096
 
 
 def sum_outer_products(
@@ -31,7 +31,7 @@ def sum_outer_products(
     tile = choose_outer_tile(a.element_size(), describe_device(a.device))
     bulk_a = bulk_b = bulk_out = None
     if can_copy_in_bulk(a, b, out):
-        if order is not None and b.shape[1] >= _GATHER_FIRST:
+        if order is not None and b.shape[1] >= GATHER_FIRST:
             a, order = combine(a, (order // top_k)[:, None], None), None
         bulk_a = create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if order is None else None
         bulk_b = create_ragged_descriptor(b, [tile.block_k, tile.block_n])
