@@ -83,21 +83,21 @@ def _grouped_settings(call: ExpertsCall, p: Projection, most_tiles: int) -> Reco
     spare = device.shared_bytes - 8 * _GROUPED_WARP_BYTES
     spare_of_half = spare - device.shared_bytes // 2 - 1024  # if two blocks take it all, no multiprocessor gets three
     is_brief = load * steps <= _BRIEF_STEPS and not _has_many_scales(call.w1 if p.is_first else call.w2)
-    is_one_wave = is_brief and not _sorts(call) and spare_of_half >= 32 << 10
 
-    if is_one_wave:  # splits divide the work finely, but each needs some three steps
+    def room(staged_bytes: int, splits: int) -> int:
+        return max(capacity, staged_bytes * p.bits // (2 * _STEP_BITS * splits))
+
+    if is_brief and not _sorts(call) and spare_of_half >= 32 << 10:
+        # Splits divide the work finely, but each needs some three steps.
         splits = max(count for count in (1, 2, 4, 8) if count == 1 or 3 * count <= steps)
-        block, staged_bytes = Block(8 // splits, splits, 1), spare_of_half
-    else:
-        block, staged_bytes = block_for(steps, capacity, load), min((24 if capacity == 8 else 48) << 10, spare)
-    shares = -(-strips // (block.strips * block.rounds))
-    staged = staged_bytes * p.bits // (2 * _STEP_BITS * block.splits)
-    if is_one_wave:
-        blocks = max(2 * device.multiprocessors, most_tiles)
-    else:
-        blocks = 0 if _sorts(call) else shares * most_tiles
-        staged = min(staged, min(capacity, len(call.topk_ids)) * -(-steps // block.splits))
-    return block.strips, block.splits, shares, blocks, max(capacity, staged), device.shared_bytes
+        together, blocks = 8 // splits, max(2 * device.multiprocessors, most_tiles)
+        return together, splits, -(-strips // together), blocks, room(spare_of_half, splits), device.shared_bytes
+
+    together, splits, rounds = block_for(steps, capacity, load)
+    shares = -(-strips // (together * rounds))
+    needed = max(capacity, min(capacity, len(call.topk_ids)) * -(-steps // splits))
+    staged = min(needed, room(min((24 if capacity == 8 else 48) << 10, spare), splits))
+    return together, splits, shares, 0 if _sorts(call) else shares * most_tiles, staged, device.shared_bytes
 
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
