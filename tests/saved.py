@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 FOLDER = Path(__file__).parent / "checkpoints"
-NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
+NAMES = sorted(path.name for path in FOLDER.iterdir() if (path / "config.json").exists())
 PREFIX = "model.layers.0.mlp.experts"
 
 

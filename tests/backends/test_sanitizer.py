@@ -1,6 +1,6 @@
 """Each kernel and format once, small enough for compute-sanitizer:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest tests/test_sanitizer.py
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest tests/backends/test_sanitizer.py
 
 Without the caching allocator a tensor ends where its allocation does, so a read past it shows. The oracle stays on the
 CPU, where it is not instrumented.

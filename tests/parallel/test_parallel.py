@@ -20,7 +20,7 @@ from moe_ops import ExpertParallel, TensorParallel, parallel
 from moe_ops.parallel import AllGather, AllToAll, Batched, FixedAllToAll, Local, block_placement, expert_subset
 from moe_ops.quant.tokens import quantize_tokens
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXPERTS, HIDDEN, TOKENS = 7, 160, [9, 0, 1, 5]  # neither the experts nor groups of 128 divide evenly
 WITHOUT_SYNC = [AllGather(capacity=12), FixedAllToAll(9)]
 STRATEGIES = [Local(), AllGather(), AllToAll(), *WITHOUT_SYNC]

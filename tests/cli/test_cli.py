@@ -131,6 +131,6 @@ def test_the_summary_takes_medians_and_the_best_peer(tmp_path, capsys):
 def test_the_benchmark_runs_each_implementation_in_a_process(tmp_path):
     command = [sys.executable, "-m", "benchmarks.run", "--cases", "4,2,64,64:bf16", "--tokens", "3", "--runs", "2"]
     command += ["--peers", "torch_grouped_mm", "--csv", tmp_path / "times.csv"]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     names = sorted(row["implementation"] for row in results.read_csv(tmp_path / "times.csv"))
     assert names == ["moe_ops", "moe_ops", "torch_grouped_mm", "torch_grouped_mm"]

@@ -341,5 +341,5 @@ import torch, moe_ops, reference
 reference.make_case(reference.Backend("auto", "cpu"), "int4-g32").check()
 assert not torch.cuda.is_initialized() and "transformers" not in sys.modules
 """
-    paths = [str(Path(moe_ops.__file__).parents[1]), str(Path(__file__).parent)]
+    paths = [str(Path(moe_ops.__file__).parents[1]), str(Path(__file__).parents[1])]
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {paths}{script}"], check=True)

@@ -125,7 +125,7 @@ def test_a_transformers_model_gets_the_gradients_of_its_own_loop(device, model_t
 
 def test_the_fine_tuning_example_follows_transformers(tmp_path):
     tiny_model("granitemoe").save_pretrained(tmp_path)
-    fine_tune = runpy.run_path(Path(__file__).parents[1] / "examples/fine_tune.py")["fine_tune"]
+    fine_tune = runpy.run_path(Path(__file__).parents[2] / "examples/fine_tune.py")["fine_tune"]
     ours, theirs = (fine_tune(tmp_path, name, [torch.arange(9)[None]] * 3, 1) for name in ("moe_ops", "eager"))
     assert ours[-1] < ours[0] - 0.01 and ours == pytest.approx(theirs, rel=1e-4)
 
