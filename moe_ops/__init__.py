@@ -1,8 +1,8 @@
 """Fused Mixture-of-Experts kernels as PyTorch operators."""
 
-from . import kernels  # noqa: F401 (registers the operators' kernels)
+from . import dispatch  # noqa: F401 (registers the operators' kernels)
 from .functional import batched_experts, combine, explain, fused_experts, grouped_mm, route, sort_tokens
-from .modules import Experts, MoE
+from .nn import Experts, MoE
 from .parallel import ExpertParallel, TensorParallel
 from .quant import QuantizedWeight, quantize
 from .warming import warm_up

@@ -22,8 +22,10 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     check_tokens,
     check_weight,
     implement,
-    ops,
+    operators,
     parse_format,
     route_batches,
     unbatch,
 )
+
+ops = operators  # torch.ops.moe

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .modules import Experts, MoE
+from .nn import Experts, MoE
 
 USUAL_TOP_KS = (1, 2, 4, 6, 8)
 

@@ -33,7 +33,7 @@ def compiling_for(capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    moe_ops.kernels.forget_plans()
+    moe_ops.dispatch.forget_plans()
     with contextlib.ExitStack() as patches:
         for module in [m for name, m in sys.modules.items() if name.startswith("moe_ops.backends.triton.")]:
             for name, value in (("launch", compile_only), ("describe_device", lambda _: device)):

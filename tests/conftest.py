@@ -11,7 +11,7 @@ import pytest
 import torch
 from reference import Backend
 
-from moe_ops import kernels
+from moe_ops import dispatch
 from moe_ops.backends.choose import backward_backend, load
 
 HAS_GPU = torch.cuda.is_available()
@@ -76,8 +76,8 @@ def cuda_backend(request):
 def general_backend(request, monkeypatch):
     """The two back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
     if request.param == "triton" and not HAS_GPU:
-        monkeypatch.setattr(kernels, "general_backend", lambda device: load("triton"))
-        monkeypatch.setattr(kernels, "backward_backend", lambda grad, *_: backward_backend(grad, "triton"))
+        monkeypatch.setattr(dispatch, "general_backend", lambda device: load("triton"))
+        monkeypatch.setattr(dispatch, "backward_backend", lambda grad, *_: backward_backend(grad, "triton"))
     return _backend(request.param)
 
 

@@ -1,8 +1,10 @@
 """The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
 
-from .batched import route_batches, unbatch
 from .checks import FLOATS, INDICES, check_optional, check_tensor, check_tokens
-from .experts import (
+from .formats import Format, parse_format
+from .ops.batched_experts import route_batches, unbatch
+from .ops.combine import check_combine
+from .ops.fused_experts import (
     ACTIVATIONS,
     Activation,
     BatchCounts,
@@ -12,10 +14,10 @@ from .experts import (
     check_out,
     check_overlap,
 )
-from .formats import Format, parse_format
-from .products import bind_grouped_mm, check_combine
-from .registry import implement, ops
-from .routing import check_route, check_sort_tokens
+from .ops.grouped_mm import bind_grouped_mm
+from .ops.route import check_route
+from .ops.sort_tokens import check_sort_tokens
+from .registry import implement, operators
 from .weights import Weight, check_weight
 
 __all__ = [
@@ -40,7 +42,7 @@ __all__ = [
     "check_tokens",
     "check_weight",
     "implement",
-    "ops",
+    "operators",
     "parse_format",
     "route_batches",
     "unbatch",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS
-from .registry import Kernel, define, ops
+from .registry import Kernel, define, operators
 
 
 def define_backward(name: str, arguments: str, trainable: Collection[str], saves: bool = False) -> Kernel:
@@ -38,9 +38,9 @@ def define_backward(name: str, arguments: str, trainable: Collection[str], saves
         @staticmethod
         def forward(ctx: Any, options: dict[str, Any], *tensors: Any) -> Tensor:
             if saves:
-                out, *saved = getattr(ops, f"_{name}_forward").default(*tensors, **options)
+                out, *saved = getattr(operators, f"_{name}_forward").default(*tensors, **options)
             else:
-                out, saved = getattr(ops, name).default(*tensors, **options), []
+                out, saved = getattr(operators, name).default(*tensors, **options), []
             ctx.options = options
             ctx.save_for_backward(*saved, *tensors)
             return out
@@ -59,7 +59,7 @@ def define_backward(name: str, arguments: str, trainable: Collection[str], saves
     needs = "str needs" if "*" in arguments else "*, str needs"
     schema = f"_{name}_backward(Tensor grad, {'Tensor saved,' * saves} {arguments}, {needs}) -> Tensor[]"
     define(schema, fake, lambda *tensors, **options: list(Backward.apply(options, *tensors)))
-    backward = getattr(ops, f"_{name}_backward").default
+    backward = getattr(operators, f"_{name}_backward").default
     names = [argument.name for argument in backward._schema.arguments[1 + saves :]]
     return lambda *tensors, **options: Forward.apply(options, *tensors)
 

@@ -12,7 +12,7 @@ Kernel = Callable[..., Any]
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 _kernels: dict[str, Kernel] = {}
-ops = getattr(torch.ops, NAMESPACE)
+operators = getattr(torch.ops, NAMESPACE)
 
 _Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
 _AUTOCAST = _KeySet(_Key.AutocastCPU) | _KeySet(_Key.AutocastCUDA)
@@ -29,7 +29,7 @@ def define(schema: str, fake: Kernel, differentiable: Kernel | None = None, cast
     _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     packet, _, overload = name.partition(".")
-    operator = getattr(getattr(ops, packet), overload or "default")
+    operator = getattr(getattr(operators, packet), overload or "default")
     if differentiable is not None:
         _library.impl(name, _autograd_kernel(name, operator, differentiable), "Autograd", with_keyset=True)
     for key, device_type in (("AutocastCPU", "cpu"), ("AutocastCUDA", "cuda")):

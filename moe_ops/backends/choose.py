@@ -10,7 +10,7 @@ import torch
 
 from .. import tuning
 from ..contract import ExpertsCall
-from . import cpu
+from . import reference
 from .cuda import extension, hopper, streaming
 from .cuda.records import bits_of, tokens_per_expert
 
@@ -89,13 +89,13 @@ def availability() -> dict[str, str | None]:
 
 def load(backend: str) -> ModuleType:
     """Triton is imported on first use, so that importing moe_ops does not need it."""
-    known = {"torch": cpu, "streaming": streaming, "hopper": hopper}
+    known = {"torch": reference, "streaming": streaming, "hopper": hopper}
     return known.get(backend) or importlib.import_module(".triton", __package__)
 
 
 def general_backend(device: torch.device) -> ModuleType:
     """The back end of `route`, `sort_tokens`, `grouped_mm` and `combine`."""
-    return load("triton") if device.type == "cuda" else cpu
+    return load("triton") if device.type == "cuda" else reference
 
 
 def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
@@ -103,7 +103,7 @@ def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
     if forced == "triton" and grad.dtype != torch.float64:
         return load("triton")
     if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
-        return cpu
+        return reference
     return (
         load("triton") if hopper.lacks_kernel(grad.device) else importlib.import_module(".cuda.backward", __package__)
     )

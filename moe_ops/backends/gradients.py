@@ -1,4 +1,4 @@
-"""The operators' gradients, from six steps that `cpu.py`, `triton/` and `cuda/backward.py` each offer.
+"""The operators' gradients, from six steps that `reference/`, `triton/` and `cuda/backward.py` each offer.
 
 Row i is in the order of `sort_tokens` and belongs to expert e. With an `order`, it is read from `order[i] // top_k`.
 

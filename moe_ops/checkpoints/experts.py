@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contract import ACTIVATIONS
-from ..modules import Experts
+from ..nn import Experts
 from ..parallel.sharding import expert_subset, tensor_shard
 from .config import activation_name
 from .files import HUB_OPTIONS, Checkpoint

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..backends.cpu import activate
+from ..backends.reference import activate
 from ..functional import explain
 from ..tuning import device_name
 from . import results, timing

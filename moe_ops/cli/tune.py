@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import kernels, tuning
+from .. import dispatch, tuning
 from ..backends.choose import choose, load
 from ..contract import ExpertsCall, bind_experts
 from ..functional import unwrap
@@ -68,7 +68,7 @@ def _search_tiles(workload: Workload, key: str, candidates: list[Any], times: di
     winner, to_beat = None, geometric_mean(default.values()) / MARGIN
     for candidate in tqdm(candidates, desc="Triton tiles", leave=False, disable=not candidates):
         overrides[key] = candidate
-        kernels.forget_plans()
+        dispatch.forget_plans()
         trial = {n: _time(workload, "triton", n) for n in times}
         if all(trial[n] < MARGIN * default[n] for n in times) and geometric_mean(trial.values()) < to_beat:
             winner, to_beat = candidate, geometric_mean(trial.values())
@@ -103,10 +103,10 @@ def _untuned(workload: Workload) -> Iterator[None]:
     """Hide the file, so that trials compete with the defaults."""
     for entries in tuning.settings(tuning.device_name(torch.device(workload.device))):
         entries.clear()
-    kernels.forget_plans()
+    dispatch.forget_plans()
     try:
         yield
     finally:
         load("triton").tuning.clear()
         tuning.settings.cache_clear()
-        kernels.forget_plans()
+        dispatch.forget_plans()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.cpu import activate
+from ..backends.reference import activate
 from ..checkpoints.config import EXPERT_COUNTS, activation_name
 from ..contract import ACTIVATIONS, Activation, Format, parse_format
 from ..functional import AnyWeight, fused_experts

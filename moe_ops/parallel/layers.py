@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from ..contract import check_tokens
 from ..functional import batched_experts
-from ..modules import Experts
+from ..nn import Experts
 from ..quant.tokens import QUANTIZATIONS, quantize_tokens
 from .collectives import same_on_all_ranks, sum_over_ranks
 from .protocols import Batches, ExpertsKernel, Placement, Strategy, Support, Tokens

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..contract import parse_format
 from ..functional import AnyWeight
-from ..modules import Experts
+from ..nn import Experts
 from ..quant import QuantizedWeight
 from ..quant.layout import pack_codes, unpack_codes
 

@@ -11,7 +11,7 @@ import torch
 from reference import Backend, make_case
 
 import moe_ops
-from moe_ops import cli, kernels, tuning
+from moe_ops import cli, dispatch, tuning
 from moe_ops.backends.choose import load
 from moe_ops.cli import tune
 from moe_ops.cli.workload import Workload, parse_layer
@@ -33,7 +33,7 @@ def path(tmp_path, monkeypatch):
 
 def restart():
     tuning.settings.cache_clear()
-    kernels.forget_plans()
+    dispatch.forget_plans()
 
 
 def tiles_for(case):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...contract import ExpertsCall, Weight
 from ...tuning import saved_tiles
-from .. import cpu
+from .. import reference
 from . import tiles
 from .launch import describe_device
 from .products import project
@@ -16,14 +16,14 @@ from .sorting import list_tiles, sort_slots
 from .sums import combine
 from .tiles import Layer, Projection, Tiles
 
-# Tiles that replace the default or the saved ones, by `tuning_key`. Plans keep theirs until `kernels.forget_plans()`.
+# Tiles that replace the default or the saved ones, by `tuning_key`. Plans keep theirs until `dispatch.forget_plans()`.
 tuning: dict[str, Tiles] = {}
 
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     """Returns `run(call, out, saved=None)`, which also writes each slot's pre-activations if given `saved`."""
     if call.dtype == torch.float64:
-        return cpu.plan_experts(call)
+        return reference.plan_experts(call)
     device = describe_device(call.hidden_states.device)
     tuned = saved_tiles(call.hidden_states.device, tuning_key(call), lambda: candidate_tiles(call)) | tuning
     return functools.partial(_run, tiles.choose_tiles(_describe(call), device, {} if call.batch_invariant else tuned))
@@ -41,7 +41,7 @@ def candidate_tiles(call: ExpertsCall) -> list[Tiles]:
 
 def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None, top_k: int) -> Tensor:
     if x.dtype == torch.float64:
-        return cpu.grouped_mm(x, weight, offsets, order, top_k)
+        return reference.grouped_mm(x, weight, offsets, order, top_k)
     rows, (experts, outputs) = x.shape[0] * top_k, weight.values.shape[:2]
     projection = Projection(weight.format, outputs, x.shape[1], x.element_size())
     device = describe_device(x.device)

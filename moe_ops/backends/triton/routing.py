@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import cpu
+from .. import reference
 from .launch import dense, launch
 
 _LOWEST = tl.constexpr(-(2**31))  # below the rank of every float
@@ -22,7 +22,7 @@ def route(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     if logits.dtype == torch.float64:
-        return cpu.route(logits, top_k, bias, scoring, renormalize, num_groups, top_groups, scale)
+        return reference.route(logits, top_k, bias, scoring, renormalize, num_groups, top_groups, scale)
     tokens, experts = logits.shape
     weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
     ids = logits.new_empty((tokens, top_k), dtype=torch.int32)

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import cpu
+from .. import reference
 from .launch import cdiv, dense, launch, power_of_two
 
 
 def combine(y: Tensor, places: Tensor, topk_weights: Tensor | None, out: Tensor | None = None) -> Tensor:
     """Without `topk_weights`, the plain sum."""
     if y.dtype == torch.float64:
-        return cpu.combine(y, places, topk_weights)
+        return reference.combine(y, places, topk_weights)
     (tokens, top_k), columns = places.shape, y.shape[1]
     is_direct = out is not None and out.is_contiguous() and out.data_ptr() % 16 == 0
     result = out if out is not None and is_direct else y.new_empty(tokens, columns)

@@ -1,15 +1,15 @@
-"""`grouped_mm` and `combine`: with `sort_tokens`, the parts of a layer whose activation cannot be fused."""
+"""`grouped_mm`: with `sort_tokens` and `combine`, the parts of a layer whose activation cannot be fused."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, check_optional, check_tensor
-from .formats import parse_format
-from .gradients import define_backward, lower_precision
-from .registry import define
-from .weights import Weight, check_weight
+from ..checks import FLOATS, check_optional, check_tensor
+from ..formats import parse_format
+from ..gradients import define_backward, lower_precision
+from ..registry import define
+from ..weights import Weight, check_weight
 
 
 def bind_grouped_mm(
@@ -43,17 +43,6 @@ def _fake_grouped_mm(*tensors: Any, **options: Any) -> Tensor:
     return x.new_empty(x.shape[0] * top_k, weight.values.shape[1])
 
 
-def check_combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> None:
-    check_tensor("y", y, ("rows", "hidden"), FLOATS, y.device)
-    check_tensor("places", places, ("tokens", "top_k"), (torch.int32,), y.device)
-    check_tensor("topk_weights", topk_weights, places.shape, FLOATS, y.device)
-
-
-def _fake_combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
-    check_combine(y, places, topk_weights)
-    return y.new_empty(places.shape[0], y.shape[1])
-
-
 def _cast_grouped_mm(dtype: torch.dtype, *tensors: Any, **_: Any) -> tuple[Any, ...]:
     return *lower_precision(dtype, *tensors[:2]), *tensors[2:]
 
@@ -68,7 +57,3 @@ define(
     define_backward("grouped_mm", _GROUPED_MM, ("x", "w", "w_bias")),
     _cast_grouped_mm,
 )
-
-# out[t] = sum over j of topk_weights[t, j] * y[places[t, j]], in the order of j. A place outside y is skipped.
-_COMBINE = "Tensor y, Tensor places, Tensor topk_weights"
-define(f"combine({_COMBINE}) -> Tensor", _fake_combine, define_backward("combine", _COMBINE, ("y", "topk_weights")))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..contract import Activation, ExpertsCall, Weight
-from ..quant.layout import expand_expert
+from ...contract import Activation, ExpertsCall, Weight
+from ...quant.layout import expand_expert
 
 Linear = Callable[[Tensor], Tensor]
 

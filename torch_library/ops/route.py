@@ -1,12 +1,12 @@
-"""`route`, which picks each token's experts, and `sort_tokens`, which orders the picks by expert."""
+"""`route`, which picks each token's experts."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
-from .registry import define, ops
+from ..checks import FLOATS, check_choice, check_optional, check_tensor
+from ..registry import define, operators
 
 MAX_ROUTED_EXPERTS = 4096  # one block holds a token's scores
 
@@ -50,7 +50,7 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: dict[str, Any], logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        weights, ids = ops.route.default(logits, *arguments, **options)
+        weights, ids = operators.route.default(logits, *arguments, **options)
         _, _, _, ctx.scoring, ctx.renormalize, _, _, ctx.scale = check_route(logits, *arguments, **options)
         ctx.save_for_backward(logits, weights, ids)
         return weights, ids
@@ -71,30 +71,9 @@ class _Route(torch.autograd.Function):
         return None, result.to(logits.dtype), *(None for _ in ctx.needs_input_grad[2:])
 
 
-def check_sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> None:
-    check_tensor("topk_ids", topk_ids, ("tokens", "top_k"), INDICES, topk_ids.device)
-    check_optional("expert_map", expert_map, ("global experts",), INDICES, topk_ids.device)
-    if num_experts < 1:
-        raise ValueError(f"num_experts must be positive, but is {num_experts}")
-
-
-def _fake_sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> tuple[Tensor, ...]:
-    check_sort_tokens(topk_ids, num_experts, expert_map)
-    shapes = (topk_ids.numel(),), topk_ids.shape, (num_experts + 1,)
-    return tuple(topk_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
-
-
 define(
     """route(Tensor logits, int top_k, Tensor? bias=None, *, str scoring='softmax', bool renormalize=True,
     int num_groups=1, int top_groups=1, float scale=1.0) -> (Tensor weights, Tensor ids)""",
     _fake_route,
     lambda *arguments, **options: _Route.apply(options, *arguments),
-)
-
-# A slot is one token's pick, numbered token * top_k + j. `order` lists the slots by expert, then by number, with
-# skipped ones last. `places` is its inverse, with -1 for skipped slots. Expert e has offsets[e] to offsets[e + 1].
-define(
-    """sort_tokens(Tensor topk_ids, SymInt num_experts, Tensor? expert_map=None)
-    -> (Tensor order, Tensor places, Tensor offsets)""",
-    _fake_sort_tokens,
 )

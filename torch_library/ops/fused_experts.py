@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
-from .formats import parse_format
-from .gradients import define_backward, lower_precision
-from .registry import define
-from .weights import Weight, check_weight
+from ..checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
+from ..formats import parse_format
+from ..gradients import define_backward, lower_precision
+from ..registry import define
+from ..weights import Weight, check_weight
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2")
 BACKENDS = ("auto", "torch", "triton", "streaming", "hopper")

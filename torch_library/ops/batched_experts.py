@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, INDICES, check_optional, check_tensor
-from .experts import ARGUMENTS, BatchCounts, bind_experts, cast_experts, check_experts
-from .registry import define, ops
+from ..checks import FLOATS, INDICES, check_optional, check_tensor
+from ..registry import define, operators
+from .fused_experts import ARGUMENTS, BatchCounts, bind_experts, cast_experts, check_experts
 
 # The arguments of `fused_experts` that mean nothing here. Scratch memory is about the input's size, with no chunks.
 _LEFT_OUT = (
@@ -74,7 +74,7 @@ def _fake(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
 def _differentiable(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     tensors, options, batches = unbatch(x, *arguments, **options)
     routing = route_batches(batches, tensors[5].shape[0])
-    return ops.fused_experts.default(*tensors[:3], *routing, *tensors[6:], **options).view(x.shape)
+    return operators.fused_experts.default(*tensors[:3], *routing, *tensors[6:], **options).view(x.shape)
 
 
 _OPTIONAL = ",".join(_SHARED).replace("*,", "*, SymInt expected_tokens=0, bool zero_padding=True,")

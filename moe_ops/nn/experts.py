@@ -1,15 +1,15 @@
-"""The layer as modules: `Experts` holds the weights, and `MoE` adds the router and a shared expert."""
+"""`Experts`: a module that holds a stack of experts' weights."""
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .contract import bind_experts
-from .functional import AnyWeight, fused_experts, route
+from ..contract import bind_experts
+from ..functional import AnyWeight, fused_experts
 
 
 class Experts(nn.Module):
@@ -33,8 +33,8 @@ class Experts(nn.Module):
         for name, value in options.items():
             if isinstance(value, Tensor):
                 raise ValueError(f"{name} would not move or save with the module: pass a QuantizedWeight that holds it")
-        self.w1, self.w2 = _as_parameter(w1), _as_parameter(w2)
-        self.w1_bias, self.w2_bias = _as_parameter(w1_bias), _as_parameter(w2_bias)
+        self.w1, self.w2 = as_parameter(w1), as_parameter(w2)
+        self.w1_bias, self.w2_bias = as_parameter(w1_bias), as_parameter(w2_bias)
         self.register_buffer("expert_map", expert_map)
         self.activation, self.options = activation, options
 
@@ -55,7 +55,7 @@ class Experts(nn.Module):
         rank and a world size. `dtype` is for weights and biases that are not quantised. `options` are those of
         `Experts`, and of `hf_hub_download`, such as `revision`.
         """
-        from .checkpoints import load_experts  # it needs safetensors, and builds on this module
+        from ..checkpoints import load_experts  # it needs safetensors, and builds on this module
 
         return load_experts(source, prefix, experts, tensor_parallel, dtype, device, options)
 
@@ -78,54 +78,5 @@ class Experts(nn.Module):
         return f"experts={experts}, hidden={hidden}, intermediate={intermediate}, activation={self.activation}"
 
 
-class MoE(nn.Module):
-    """A whole layer on [..., hidden]: `experts(x, *route(router(x))) + shared_expert(x)`.
-
-    `router` is a module that gives logits, or its weight [experts, hidden]. `bias` and `routing` are passed to
-    `route`, so a `scale` applies to the routed experts only.
-    """
-
-    bias: Tensor | None
-
-    def __init__(
-        self,
-        router: nn.Module | Tensor,
-        experts: nn.Module,
-        top_k: int,
-        shared_expert: nn.Module | None = None,
-        *,
-        bias: Tensor | None = None,
-        **routing: Any,
-    ) -> None:
-        super().__init__()
-        inspect.signature(route).bind_partial(**routing)
-        self.router, self.experts, self.shared_expert = _as_parameter(router), experts, shared_expert
-        self.top_k, self.routing = top_k, routing
-        self.register_buffer("bias", bias)
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        out = self.experts(x, *self.route(x))
-        if self.shared_expert is not None:
-            out = out + self.shared_expert(x)
-        return out.view(hidden_states.shape)
-
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The router weights and expert ids of tokens [tokens, hidden]."""
-        logits = nn.functional.linear(x, self.router) if isinstance(self.router, Tensor) else self.router(x)
-        known = getattr(self.experts, "global_num_experts", None)
-        if known is not None and logits.shape[-1] != known:  # the operator would skip the ids that it does not know
-            raise ValueError(f"router scores {logits.shape[-1]} experts, but experts takes the ids of {known}")
-        return route(logits, self.top_k, self.bias, **self.routing)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
-        """`bias` moves but keeps its type: rounded to 16 bits, it would select other experts."""
-        before = self.bias
-        super()._apply(fn, recurse)
-        if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
-            self.bias = before.to(self.bias.device)
-        return self
-
-
-def _as_parameter(value: Any) -> Any:
+def as_parameter(value: Any) -> Any:
     return nn.Parameter(value) if isinstance(value, Tensor) and not isinstance(value, nn.Parameter) else value

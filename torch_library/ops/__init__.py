@@ -1,0 +1,1 @@
+"""One module for each operator: its schema, argument checks, fake and gradient."""
