@@ -4,10 +4,10 @@
 linear's tensors into a `Linear`, and `stack` packs those into the weights that the operators take.
 """
 
-from .experts import load_experts
+from .experts import read_experts
 from .files import Checkpoint
 from .layer import Layer, find_layers
 from .readers import find_quantized_linears, read_linear
 from .stack import expand
 
-__all__ = ["Checkpoint", "Layer", "expand", "find_layers", "find_quantized_linears", "load_experts", "read_linear"]
+__all__ = ["Checkpoint", "Layer", "expand", "find_layers", "find_quantized_linears", "read_experts", "read_linear"]

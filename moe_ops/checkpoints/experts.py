@@ -4,27 +4,21 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from ..contract import ACTIVATIONS
-from ..nn import Experts
-from ..parallel.sharding import expert_subset, tensor_shard
 from .config import activation_name
 from .files import HUB_OPTIONS, Checkpoint
-from .layer import Layer
+from .layer import Layer, Weights
 from .stack import Device
 
 
-def load_experts(
+def read_experts(
     source: str | os.PathLike[str],
     prefix: str,
     experts: Sequence[int] | None,
     tensor_parallel: tuple[int, int],
-    dtype: torch.dtype | None,
     device: Device,
     options: dict[str, Any],
-) -> Experts:
+) -> tuple[Weights, dict[str, Any]]:
     checkpoint = Checkpoint(source, **{name: options.pop(name) for name in HUB_OPTIONS if name in options})
     config = checkpoint.text_config
     options = {**({} if "activation" in options else _activation(config)), **options}
@@ -36,15 +30,7 @@ def load_experts(
     if interleaved != (options["activation"] == "swigluoai"):
         options["interleaved"] = interleaved
     weights = layer.read(experts, tensor_parallel, interleaved=interleaved, needs_bias=is_gpt_oss, device=device)
-    is_dense = isinstance(weights.w1, Tensor) and isinstance(weights.w2, Tensor)
-    held: dict[str, Any] = {
-        name: nn.Parameter(weight.to(dtype), is_dense) if isinstance(weight, Tensor) else weight
-        for name, weight in weights._asdict().items()
-    }
-    module = Experts(**held, **options)
-    if layer.is_packed_already and experts is not None:
-        module = expert_subset(module, experts)
-    return tensor_shard(module, *tensor_parallel) if layer.is_packed_already and tensor_parallel != (0, 1) else module
+    return weights, options
 
 
 def _activation(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..functional import AnyWeight
-from ..parallel.sharding import shard_range
 from ..quant import QuantizedWeight
+from ..quant.slicing import shard_layer, shard_range, take_experts
 from .config import EXPERT_COUNTS
 from .files import Checkpoint, first
 from .linear import Linear, Stored
@@ -95,7 +95,8 @@ class Layer:
             raise ValueError(f"experts must name at least one of the {self.num_experts} experts, but is {list(ids)}")
         if self.is_packed_already:
             (w1, w1_bias), (w2, w2_bias) = (self._read_packed(name, device) for name in self.names)
-            return Weights(w1, w2, w1_bias, w2_bias)
+            held = [None if w is None else take_experts(w, ids) for w in (w1, w2, w1_bias, w2_bias)]
+            return Weights(*(held if tensor_parallel == (0, 1) else shard_layer(*held, *tensor_parallel, interleaved)))
         is_swapped = self._is_swapped()
         linears = [
             [read_linear(self._stored(int(e), name, is_swapped, interleaved), needs_bias) for name in self.names]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..contract import Format
 from ..functional import AnyWeight
-from ..parallel.sharding import regroup
 from ..quant import QuantizedWeight
 from ..quant.layout import normalize_mxfp4, pack_codes, stack_experts
+from ..quant.slicing import regroup
 from .linear import Linear
 
 Index = range | Tensor

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints import read_experts
 from ..contract import bind_experts
 from ..functional import AnyWeight, fused_experts
 
@@ -55,9 +56,13 @@ class Experts(nn.Module):
         rank and a world size. `dtype` is for weights and biases that are not quantised. `options` are those of
         `Experts`, and of `hf_hub_download`, such as `revision`.
         """
-        from ..checkpoints import load_experts  # it needs safetensors, and builds on this module
-
-        return load_experts(source, prefix, experts, tensor_parallel, dtype, device, options)
+        weights, options = read_experts(source, prefix, experts, tensor_parallel, device, options)
+        is_dense = isinstance(weights.w1, Tensor) and isinstance(weights.w2, Tensor)
+        held: dict[str, Any] = {
+            name: nn.Parameter(weight.to(dtype), is_dense) if isinstance(weight, Tensor) else weight
+            for name, weight in weights._asdict().items()
+        }
+        return Experts(**held, **options)
 
     @property
     def num_experts(self) -> int:
