@@ -1,8 +1,19 @@
 """Fused Mixture-of-Experts kernels as PyTorch operators."""
 
 from . import dispatch  # noqa: F401 (registers the operators' kernels)
-from .functional import batched_experts, combine, explain, fused_experts, grouped_mm, route, sort_tokens
-from .nn import Experts, MoE
+from .functional import (
+    batched_experts,
+    combine,
+    explain,
+    fused_experts,
+    fused_experts_,
+    fused_moe,
+    grouped_mm,
+    linear,
+    route,
+    sort_tokens,
+)
+from .nn import Experts, Linear, MoE
 from .parallel import ExpertParallel, TensorParallel
 from .quant import QuantizedWeight, quantize
 from .warming import warm_up
@@ -11,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExpertParallel",
     "Experts",
+    "Linear",
     "MoE",
     "QuantizedWeight",
     "TensorParallel",
@@ -18,7 +30,10 @@ __all__ = [
     "combine",
     "explain",
     "fused_experts",
+    "fused_experts_",
+    "fused_moe",
     "grouped_mm",
+    "linear",
     "quantize",
     "route",
     "sort_tokens",

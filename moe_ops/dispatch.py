@@ -1,23 +1,21 @@
-"""Binds the operators to the back ends: check the arguments, choose, and run in chunks of tokens."""
+"""Binds the operators to the back ends. A call is checked and planned once for each signature."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import contract
-from .backends import gradients
-from .backends.choose import backward_backend, choose, general_backend, load
-from .contract import BatchCounts, ExpertsCall
-from .quant.tokens import dequantize_tokens
+from .backends import gradients, plans
+from .backends.choose import backward_backend, general_backend
+from .backends.plans import Plan
+from .contract import ExpertsCall, GemmCall
 
-Plan = Callable[..., None]  # run(call, out), or run(call, out, saved) if it was planned to save pre-activations
+Signature = tuple[Any, ...]
 
-# Checking and choosing cost more than a one-token layer takes, so their outcome is kept for each signature.
-# A plan holds launch settings only, never a tensor.
-_plans: dict[tuple[Any, ...], Plan] = {}
+# Checking and choosing cost more than a one-token layer takes. A plan holds launch settings only, never a tensor.
+_plans: dict[Signature, Plan] = {}
 _MAX_PLANS = 4096
 
 
@@ -25,86 +23,45 @@ def forget_plans() -> None:
     _plans.clear()
 
 
-def _prepare(
-    tensors: tuple[Any, ...], options: dict[str, Any], saves: bool = False, batches: BatchCounts | None = None
-) -> tuple[ExpertsCall, Plan]:
-    call = contract.bind_experts(*tensors, **options)
-    if batches:
-        call = call._replace(batches=batches)
-    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
-    signature = (saves, batches is None, *layouts, *options.items())
-    plan = _plans.get(signature)
-    if plan is None:
-        contract.check_experts(call)
-        if len(_plans) >= _MAX_PLANS:
-            forget_plans()
-        plan = _plans[signature] = _plan(call, saves)
-    return call, plan
+def _signature(form: Any, tensors: Iterable[Tensor | None], options: dict[str, Any]) -> Signature:
+    """All that checks and plans may depend on. `form` tells operators, and the lengths of their lists, apart."""
+    layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
+    return form, *layouts, *options.items()
 
 
-def _plan(call: ExpertsCall, saves: bool) -> Plan:
-    if call.topk_ids.numel() == 0:
-        return _write_zeros
-    tokens, top_k = call.topk_ids.shape
-    chunks = -(-tokens // call.chunk_size)
-    size = -(-tokens // chunks)
-    first = _chunk(call, slice(size))
-    backend = _training_backend(first) if saves else choose(first).backend
-    run: Plan = load(backend).plan_experts(first)
-    if call.batches and backend not in ("streaming", "hopper"):  # those read the counts themselves
-        run = functools.partial(_run_routed, run)
-    if chunks == 1 and call.hidden_states_scale is None:
-        return run
-
-    def run_in_chunks(call: ExpertsCall, out: Tensor, *saved: Tensor) -> None:
-        for start in range(0, tokens, size):
-            rows, slots = slice(start, start + size), slice(start * top_k, (start + size) * top_k)
-            run(_chunk(call, rows), out[rows], *(tensor[slots] for tensor in saved))
-
-    return run_in_chunks
+def _keep(signature: Signature, plan: Plan) -> Plan:
+    if len(_plans) >= _MAX_PLANS:
+        forget_plans()
+    _plans[signature] = plan
+    return plan
 
 
-def _training_backend(call: ExpertsCall) -> str:
-    """The streaming kernel cannot save pre-activations, so the next best serves in its place."""
-    if (backend := choose(call).backend) != "streaming":
-        return backend
-    if call.backend == "streaming":
-        raise ValueError("backend 'streaming' declines a call that needs gradients: use torch.no_grad(), or 'auto'")
-    try:
-        return choose(call._replace(backend="hopper")).backend
-    except ValueError:
-        return "triton"
+def _new_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype is dtype and x.is_contiguous():  # each keyword costs a microsecond
+        return torch.empty_like(x)
+    return x.new_empty(x.shape, dtype=dtype)
 
 
-def _chunk(call: ExpertsCall, rows: slice) -> ExpertsCall:
-    """Some of a call's tokens, with hidden states that came quantised expanded again."""
-    scale = None if call.hidden_states_scale is None else call.hidden_states_scale[rows]
-    x = dequantize_tokens(call.hidden_states[rows], scale, call.dtype)
-    weights, ids = call.topk_weights[rows], call.topk_ids[rows]
-    return call._replace(hidden_states=x, hidden_states_scale=None, topk_weights=weights, topk_ids=ids)
-
-
-def _run_routed(run: Plan, call: ExpertsCall, out: Tensor) -> None:
-    assert call.batches and call.expert_map is not None
-    weights, ids, expert_map = contract.route_batches(call.batches, call.expert_map.shape[0])
-    run(call._replace(topk_weights=weights, topk_ids=ids, expert_map=expert_map), out)
-
-
-def _write_zeros(call: ExpertsCall, out: Tensor, *saved: Tensor) -> None:
-    out.zero_()
+def _experts_plan(signature: Signature, call: ExpertsCall, saves: bool = False) -> Plan:
+    if (plan := _plans.get(signature)) is not None:
+        return plan
+    contract.check_experts(call)
+    return _keep(signature, plans.plan_experts(call, saves))
 
 
 def _fused_experts(*tensors: Any, **options: Any) -> Tensor:
-    call, plan = _prepare(tensors, options)
-    out = torch.empty_like(call.hidden_states, dtype=call.dtype, memory_format=torch.contiguous_format)
+    call = contract.bind_experts(*tensors, **options)
+    plan = _experts_plan(_signature("fused_experts", tensors, options), call)
+    out = _new_like(tensors[0], call.dtype)
     plan(call, out)
     return out
 
 
 def _fused_experts_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    call, plan = _prepare(tensors, options, saves=True)
-    out = torch.empty_like(call.hidden_states, dtype=call.dtype, memory_format=torch.contiguous_format)
-    saved = out.new_empty(call.topk_ids.numel(), call.w1.values.shape[1])
+    call = contract.bind_experts(*tensors, **options)
+    plan = _experts_plan(_signature("forward", tensors, options), call, saves=True)
+    out = _new_like(tensors[0], call.dtype)
+    saved = out.new_empty(call.num_slots, call.w1.values.shape[1])
     plan(call, out, saved)
     return out, saved
 
@@ -112,51 +69,120 @@ def _fused_experts_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tenso
 def _fused_experts_backward(grad: Tensor, saved: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
     call = contract.bind_experts(*tensors, **options)
     if call.hidden_states_scale is not None:
-        call = _chunk(call, slice(None))
-    backend = backward_backend(grad, call.backend)
-    return gradients.of_experts(backend, needs.split(), grad, saved, call)
+        call = plans.take_tokens(call, slice(None))
+    return gradients.of_experts(backward_backend(grad, call.backend), needs.split(), grad, saved, call)
 
 
 def _fused_experts_out(*tensors: Any, out: Tensor, **options: Any) -> None:
-    call, plan = _prepare(tensors, options)
+    call = contract.bind_experts(*tensors, **options)
+    signature = _signature("out", (out, *tensors), options)
+    plan = _plans.get(signature) or _keep(signature, _plan_into(call, out, tensors))
+    plan(call, out, tensors)
+    torch._C._increment_version((out,))  # the dispatcher does this only for its own operators
+
+
+def _plan_into(call: ExpertsCall, out: Tensor, tensors: tuple[Any, ...]) -> Plan:
+    """The signature fixes every tensor's span, so a later call compares only addresses to rule out an overlap."""
+    contract.check_experts(call)
     contract.check_out(call, out)
     contract.check_overlap(call, out)
-    plan(call, out)
-    torch.autograd.graph.increment_version(out)  # the dispatcher does this only for its own operators
+    run = plans.plan_experts(call)
+    out_span = contract.span_in_bytes(out)
+    spans = [(index, contract.span_in_bytes(tensor)) for index, tensor in enumerate(tensors) if tensor is not None]
+    may_alias = out.stride() == call.hidden_states.stride()
+
+    def run_checked(call: ExpertsCall, out: Tensor, tensors: tuple[Any, ...]) -> None:
+        start = out.data_ptr()
+        for index, span in spans:
+            distance = tensors[index].data_ptr() - start
+            if -span < distance < out_span and not (index == 0 and distance == 0 and may_alias):
+                contract.check_overlap(call, out)
+        run(call, out)
+
+    return run_checked
 
 
 def _fused_experts_in_place(*tensors: Any, **options: Any) -> None:
     _fused_experts_out(*tensors, out=tensors[0], **options)
 
 
-def _batched_experts(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    tensors, options, batches = contract.unbatch(x, *arguments, **options)
-    call, plan = _prepare(tensors, options, batches=batches)
-    out = x.new_empty(x.shape, dtype=call.dtype)
+def _batched_experts(*tensors: Any, **options: Any) -> Tensor:
+    call = contract.bind_batched(*tensors, **options)
+    plan = _experts_plan(_signature("batched_experts", tensors, options), call)
+    out = _new_like(tensors[0], call.dtype)
     plan(call, out.flatten(0, 1))
     return out
 
 
-def _route(logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    return general_backend(logits.device).route(*contract.check_route(logits, *arguments, **options))
+def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:
+    call = contract.bind_moe(x, router, *tensors, **options)
+    w1, w2, shared_w1, shared_w2, *optional = tensors
+    form = len(w1), len(w2), len(shared_w1), len(shared_w2)
+    signature = _signature(form, (x, router, *w1, *w2, *shared_w1, *shared_w2, *optional), options)
+    if (plan := _plans.get(signature)) is None:
+        contract.check_moe(call)
+        plan = _keep(signature, plans.plan_moe(call))
+    experts = call.experts
+    rows = experts.hidden_states
+    out = _new_like(x, experts.dtype)
+    logits = x.new_empty(rows.shape[0], router.shape[0], dtype=call.logits_dtype)
+    plan(call, out if rows is x else out.view_as(rows), logits)
+    return out, logits, experts.topk_weights, experts.topk_ids
+
+
+def _grouped_mm(*tensors: Any, **options: Any) -> Tensor:
+    call = contract.bind_grouped_mm(*tensors, **options)
+    signature = _signature("grouped_mm", tensors, options)
+    if (plan := _plans.get(signature)) is None:
+        contract.check_grouped_mm(call)
+        plan = _keep(signature, plans.plan_gemm(call))
+    out = call.x.new_empty(call.num_rows, call.out_features)
+    plan(call, out)
+    return out
+
+
+def _linear(x: Tensor, weight: list[Tensor], bias: Tensor | None = None, **options: Any) -> Tensor:
+    call = contract.bind_linear(x, weight, bias, **options)
+    signature = _signature("linear", (x, bias, *weight), options)
+    if (plan := _plans.get(signature)) is None:
+        contract.check_linear(call)
+        plan = _keep(signature, plans.plan_gemm(call))
+    out = x.new_empty(*x.shape[:-1], call.out_features)
+    plan(call, out if call.x is x else contract.as_rows("out", out))
+    return out
+
+
+def _gemm_backward(grad: Tensor, call: GemmCall, needs: str, names: tuple[str, str, str]) -> dict[str, Tensor]:
+    """`names` are the operator's own for x, the weight and the bias."""
+    wanted = [name in needs.split() for name in names]
+    found = gradients.of_gemm(backward_backend(grad, call.backend), grad, call, *wanted)
+    return {name: tensor for name, tensor in zip(names, found, strict=True) if tensor is not None}
+
+
+def _grouped_mm_backward(grad: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
+    found = _gemm_backward(grad, contract.bind_grouped_mm(*tensors, **options), needs, ("x", "w", "w_bias"))
+    return [found[name] for name in needs.split()]
+
+
+def _linear_backward(grad: Tensor, x: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
+    call = contract.bind_linear(x, *tensors, **options)
+    found = _gemm_backward(contract.as_rows("grad", grad), call, needs, ("x", "weight", "bias"))
+    shapes = {"x": x.shape, "weight": call.weight.values.shape, "bias": (call.out_features,)}
+    return [found[name].view(shapes[name]) for name in needs.split()]
+
+
+def _route(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    logits, bias, routing = contract.bind_route(*arguments, **options)
+    picks = contract.new_picks(logits, routing.top_k, logits.dtype)
+    general_backend(logits.device).route(logits, bias, routing, *picks)
+    return picks
 
 
 def _sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> tuple[Tensor, ...]:
     contract.check_sort_tokens(topk_ids, num_experts, expert_map)
+    if expert_map is not None and len(expert_map) == 0:  # its null address would read as no map
+        expert_map = expert_map.new_full((1,), -1)
     return general_backend(topk_ids.device).sort_tokens(topk_ids, num_experts, expert_map)
-
-
-def _grouped_mm(x: Tensor, *tensors: Any, **options: Any) -> Tensor:
-    return general_backend(x.device).grouped_mm(*contract.bind_grouped_mm(x, *tensors, **options))
-
-
-def _grouped_mm_backward(grad: Tensor, *tensors: Any, needs: str, **options: Any) -> list[Tensor]:
-    arguments = contract.bind_grouped_mm(*tensors, **options)
-    return gradients.of_grouped_mm(backward_backend(grad), needs.split(), grad, *arguments)
-
-
-def _combine_backward(grad: Tensor, *tensors: Tensor, needs: str) -> list[Tensor]:
-    return gradients.of_combine(backward_backend(grad), needs.split(), grad, *tensors)
 
 
 def _combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
@@ -164,10 +190,16 @@ def _combine(y: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
     return general_backend(y.device).combine(y, places, topk_weights)
 
 
+def _combine_backward(grad: Tensor, *tensors: Tensor, needs: str) -> list[Tensor]:
+    return gradients.of_combine(backward_backend(grad), needs.split(), grad, *tensors)
+
+
 contract.implement("fused_experts", _fused_experts)
 contract.implement("fused_experts.out", _fused_experts_out)
 contract.implement("fused_experts_", _fused_experts_in_place)
 contract.implement("batched_experts", _batched_experts)
+contract.implement("fused_moe", _fused_moe)
+contract.implement("linear", _linear)
 contract.implement("route", _route)
 contract.implement("sort_tokens", _sort_tokens)
 contract.implement("grouped_mm", _grouped_mm)
@@ -175,4 +207,5 @@ contract.implement("combine", _combine)
 contract.implement("_fused_experts_forward", _fused_experts_forward)
 contract.implement("_fused_experts_backward", _fused_experts_backward)
 contract.implement("_grouped_mm_backward", _grouped_mm_backward)
+contract.implement("_linear_backward", _linear_backward)
 contract.implement("_combine_backward", _combine_backward)

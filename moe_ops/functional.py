@@ -1,12 +1,14 @@
 """The operators as Python functions, which also take a `QuantizedWeight` wherever they take a weight."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .backends.choose import Choice, choose
-from .contract import bind_experts, check_experts, ops
-from .quant import QuantizedWeight
+from .backends.choose import Choice
+from .backends.plans import choose_experts
+from .contract import bind_experts, cast_experts, check_experts, ops
+from .quant.weight import TENSORS, QuantizedWeight
 
 AnyWeight = Tensor | QuantizedWeight
 
@@ -15,6 +17,13 @@ _ARGUMENTS = {
     f"w{n}": [("input_scale", f"a{n}_scale"), *((f, f"w{n}_{f}") for f in ("scale", "zp", "global_scale", "perm"))]
     for n in ("", "1", "2")
 }
+
+
+class MoeOutput(NamedTuple):
+    out: Tensor  # in the shape of the hidden states
+    logits: Tensor  # [tokens, experts]
+    topk_weights: Tensor  # [tokens, top_k], float32
+    topk_ids: Tensor  # [tokens, top_k], int32
 
 
 def route(
@@ -67,6 +76,62 @@ def fused_experts(
     return out
 
 
+def fused_experts_(
+    hidden_states: Tensor,
+    w1: AnyWeight,
+    w2: AnyWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str = "silu",
+    **options: Any,
+) -> Tensor:
+    """`fused_experts` that overwrites `hidden_states`, and returns it."""
+    tensors = hidden_states, unwrap("w1", w1, options), unwrap("w2", w2, options), topk_weights, topk_ids
+    ops.fused_experts_.default(*tensors, activation=activation, **options)
+    return hidden_states
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    router: Tensor,
+    w1: AnyWeight,
+    w2: AnyWeight,
+    top_k: int,
+    activation: str = "silu",
+    *,
+    shared_w1: AnyWeight | None = None,
+    shared_w2: AnyWeight | None = None,
+    **options: Any,
+) -> MoeOutput:
+    """A whole layer on [..., hidden]: the router's GEMM, `route`, the routed experts and a shared expert.
+
+    `router` is [experts, hidden], and the shared weights hold one expert. `options` are the operator's other
+    arguments, which `docs/ops.md` lists.
+    """
+    results = ops.fused_moe.default(
+        hidden_states,
+        router,
+        as_list("w1", w1, options),
+        as_list("w2", w2, options),
+        [] if shared_w1 is None else as_list("shared_w1", shared_w1, options),
+        [] if shared_w2 is None else as_list("shared_w2", shared_w2, options),
+        top_k=top_k,
+        activation=activation,
+        **options,
+    )
+    return MoeOutput(*results)
+
+
+def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """`x @ weight.T + bias` on [..., inputs], for a weight [1, outputs, inputs] in any format.
+
+    A dense weight may also be a matrix. `options` are `batch_invariant` and `backend`.
+    """
+    if isinstance(weight, Tensor) and weight.dim() == 2:
+        weight = weight.unsqueeze(0)
+    return ops.linear.default(x, as_list("weight", weight, options), bias, **options)
+
+
 def batched_experts(
     hidden_states: Tensor,
     w1: AnyWeight,
@@ -93,11 +158,16 @@ def explain(
     activation: str = "silu",
     **options: Any,
 ) -> Choice:
-    """The back end that `fused_experts` would take for these arguments, and why. Nothing is run."""
+    """The back end that `fused_experts` would take for these arguments, here and now, and why. Nothing is run."""
     tensors = hidden_states, unwrap("w1", w1, options), unwrap("w2", w2, options), topk_weights, topk_ids
+    device_type = hidden_states.device.type
+    is_written = options.pop("out", None) is not None
+    if not is_written and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        tensors = cast_experts(torch.get_autocast_dtype(device_type), *tensors, **options)
     call = bind_experts(*tensors, activation=activation, **options)
     check_experts(call)
-    return choose(call)
+    saves = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors, **options)
+    return choose_experts(call, saves)
 
 
 def sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,10 +176,15 @@ def sort_tokens(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None = 
 
 
 def grouped_mm(
-    x: Tensor, w: AnyWeight, offsets: Tensor, order: Tensor | None = None, top_k: int = 1, bias: Tensor | None = None
+    x: Tensor,
+    w: AnyWeight,
+    offsets: Tensor,
+    order: Tensor | None = None,
+    top_k: int = 1,
+    bias: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """Multiply each expert's rows by its weights. With `order`, row i is gathered from `x[order[i] // top_k]`."""
-    options: dict[str, Any] = {}
     values = unwrap("w", w, options)
     return ops.grouped_mm.default(x, values, offsets, order, bias, top_k=top_k, **options)
 
@@ -123,13 +198,25 @@ def unwrap(name: str, weight: AnyWeight, options: dict[str, Any]) -> Tensor:
     """Return a weight's values, and add the operator arguments that describe them to `options`."""
     if isinstance(weight, Tensor):
         return weight
-    if not isinstance(weight, QuantizedWeight):
-        raise TypeError(f"{name} must be a Tensor or a QuantizedWeight, but is {type(weight).__name__}")
-    options[f"{name}_format"] = weight.format
-    tensors: dict[str, Any] = weight._buffers  # a module's attributes cost a microsecond each
+    tensors = _packed_tensors(name, weight, options)
     for field, argument in _ARGUMENTS[name]:
         if (tensor := tensors[field]) is not None:
             if options.get(argument) is not None:
                 raise ValueError(f"{argument} cannot be given: {name} is a QuantizedWeight, which carries its own")
             options[argument] = tensor
     return tensors["values"]
+
+
+def as_list(name: str, weight: AnyWeight, options: dict[str, Any]) -> list[Tensor]:
+    """Return a weight as an operator's `Tensor[]`, and add its format to `options`."""
+    if isinstance(weight, Tensor):
+        return [weight]
+    tensors = _packed_tensors(name, weight, options)
+    return [tensors[field] for field in TENSORS if tensors[field] is not None]
+
+
+def _packed_tensors(name: str, weight: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{name} must be a Tensor or a QuantizedWeight, but is {type(weight).__name__}")
+    options[f"{name}_format"] = weight.format
+    return weight._buffers  # a module's attributes cost a microsecond each

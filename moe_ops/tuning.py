@@ -43,7 +43,7 @@ def backend_key(call: ExpertsCall) -> str:
     """Token counts share a key from one power of two to the next."""
     experts, rows = call.w1.values.shape[:2]
     return (
-        f"top {call.topk_ids.shape[1]} of {experts}, {call.w1.format} {rows}x{call.hidden_size}, "
+        f"top {call.top_k} of {experts}, {call.w1.format} {rows}x{call.hidden_size}, "
         f"{call.w2.format} {call.hidden_size}x{call.intermediate_size}, {str(call.dtype).removeprefix('torch.')}, "
         f"up to {1 << (len(call.hidden_states) - 1).bit_length()} tokens"
     )

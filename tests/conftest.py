@@ -9,18 +9,21 @@ from pathlib import Path
 import interpreter
 import pytest
 import torch
-from reference import Backend
-
-from moe_ops import dispatch
-from moe_ops.backends.choose import backward_backend, load
 
 HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    interpreter.enable()  # before moe_ops, whose FLOP formulas make PyTorch import Triton
+
+from reference import Backend  # noqa: E402
+
+from moe_ops import dispatch  # noqa: E402
+from moe_ops.backends import plans  # noqa: E402
+from moe_ops.backends.choose import backward_backend, choose_gemm, load  # noqa: E402
+
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
 TRITON = GPU_BACKENDS[0] if HAS_GPU else "triton"
 
 os.environ["MOE_OPS_TUNING"] = str(Path(__file__).with_name("absent.json"))  # whatever this machine has tuned
-if not HAS_GPU:
-    interpreter.enable()
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
@@ -78,7 +81,10 @@ def general_backend(request, monkeypatch):
     if request.param == "triton" and not HAS_GPU:
         monkeypatch.setattr(dispatch, "general_backend", lambda device: load("triton"))
         monkeypatch.setattr(dispatch, "backward_backend", lambda grad, *_: backward_backend(grad, "triton"))
-    return _backend(request.param)
+        monkeypatch.setattr(plans, "choose_gemm", lambda call: choose_gemm(call._replace(backend="triton")))
+    dispatch.forget_plans()
+    yield _backend(request.param)
+    dispatch.forget_plans()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,49 +1,65 @@
-"""The contract of the MoE operators: schemas, argument checks, fakes and gradients. It imports only torch."""
+"""The contract of the MoE operators: tables, schemas, argument checks, fakes and gradients. It imports only torch."""
 
-from .checks import FLOATS, INDICES, check_optional, check_tensor, check_tokens
-from .formats import Format, parse_format
-from .ops.batched_experts import route_batches, unbatch
+from .activations import ACTIVATIONS, Activation, Formula, bind_activation
+from .backends import BACKENDS, Backend
+from .calls import BatchCounts, ExpertsCall, GemmCall, MoeCall, Routing
+from .checks import FLOATS, INDICES, as_rows, check_optional, check_tensor, check_tokens
+from .formats import ENCODINGS, Format, parse_format
+from .ops.batched_experts import bind_batched, route_batches
 from .ops.combine import check_combine
-from .ops.fused_experts import (
-    ACTIVATIONS,
-    Activation,
-    BatchCounts,
-    ExpertsCall,
-    bind_experts,
-    check_experts,
-    check_out,
-    check_overlap,
-)
-from .ops.grouped_mm import bind_grouped_mm
-from .ops.route import check_route
+from .ops.fused_experts import bind_experts, cast_experts, check_experts, check_out, check_overlap, span_in_bytes
+from .ops.fused_moe import bind_moe, check_moe, check_router_size, route_shared
+from .ops.grouped_mm import bind_grouped_mm, check_grouped_mm
+from .ops.linear import bind_linear, check_linear, dense_linear
+from .ops.route import bind_route, new_picks
 from .ops.sort_tokens import check_sort_tokens
 from .registry import implement, operators
 from .weights import Weight, check_weight
 
 __all__ = [
     "ACTIVATIONS",
+    "BACKENDS",
+    "ENCODINGS",
     "FLOATS",
     "INDICES",
     "Activation",
+    "Backend",
     "BatchCounts",
     "ExpertsCall",
     "Format",
+    "Formula",
+    "GemmCall",
+    "MoeCall",
+    "Routing",
     "Weight",
+    "as_rows",
+    "bind_activation",
+    "bind_batched",
     "bind_experts",
     "bind_grouped_mm",
+    "bind_linear",
+    "bind_moe",
+    "bind_route",
+    "cast_experts",
     "check_combine",
     "check_experts",
+    "check_grouped_mm",
+    "check_linear",
+    "check_moe",
     "check_optional",
     "check_out",
     "check_overlap",
-    "check_route",
+    "check_router_size",
     "check_sort_tokens",
     "check_tensor",
     "check_tokens",
     "check_weight",
+    "dense_linear",
     "implement",
+    "new_picks",
     "operators",
     "parse_format",
     "route_batches",
-    "unbatch",
+    "route_shared",
+    "span_in_bytes",
 ]

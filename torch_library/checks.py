@@ -42,3 +42,13 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
 
 def _fits(wanted: int | str, size: int) -> bool:
     return isinstance(wanted, str) or bool(size == wanted)
+
+
+def as_rows(name: str, tensor: Tensor) -> Tensor:
+    """A tensor [..., features] as a matrix."""
+    dims = tensor.dim()
+    if dims == 0:
+        raise ValueError(f"{name} must have shape [..., features], but is a scalar")
+    if dims == 1:
+        return tensor.unsqueeze(0)
+    return tensor if dims == 2 else tensor.flatten(0, -2)

@@ -1,10 +1,16 @@
 """Defines operators. `torch.library.Library` is used directly because `custom_op` costs 20 us more a call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import register_flop_formula
+
+from .vmap import batching_rule
 
 NAMESPACE = "moe"
 
@@ -17,36 +23,64 @@ operators = getattr(torch.ops, NAMESPACE)
 _Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
 _AUTOCAST = _KeySet(_Key.AutocastCPU) | _KeySet(_Key.AutocastCUDA)
 _DEVICES = (_Key.CPU, _Key.CUDA)
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
-def define(schema: str, fake: Kernel, differentiable: Kernel | None = None, cast: Kernel | None = None) -> None:
+def define(
+    schema: str,
+    fake: Kernel,
+    differentiable: Kernel | None = None,
+    *,
+    cast: Kernel | None = None,
+    flops: Kernel | None = None,
+    per_token: Collection[str] = (),
+) -> None:
     """Declare an operator with its fake, which checks the arguments and gives the results' shapes.
 
-    `differentiable` serves the calls in which an argument needs a gradient. Under autocast,
-    `cast(dtype, *arguments, **options)` gives the arguments to use, and autocast is off inside the operator.
+    - `differentiable` serves the calls in which an argument needs a gradient.
+    - Under autocast, `cast(dtype, *arguments, **options)` gives the arguments to use. Autocast is off inside.
+    - `flops(*arguments, **options)` is the count for `FlopCounterMode`.
+    - `per_token` names the arguments that have a row for each token, so that `vmap` over them is one call.
     """
     name = schema.partition("(")[0]
     _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
-    packet, _, overload = name.partition(".")
-    operator = getattr(getattr(operators, packet), overload or "default")
+    operator = find(name)
     if differentiable is not None:
-        _library.impl(name, _autograd_kernel(name, operator, differentiable), "Autograd", with_keyset=True)
+        _library.impl(name, _autograd_kernel(name, differentiable), "Autograd", with_keyset=True)
     for key, device_type in (("AutocastCPU", "cpu"), ("AutocastCUDA", "cuda")):
         _library.impl(name, _autocast_kernel(operator, device_type, cast), key)
+    if not operator._schema.is_mutable:
+        torch.library.register_vmap(operator, batching_rule(operator, per_token), lib=_library)
+    if flops is not None:
+
+        @register_flop_formula(operator.overloadpacket, get_raw=True)
+        def count(*arguments: Any, out_val: Any = None, out: Any = None, **options: Any) -> int:
+            return flops(*arguments, **options)
+
+
+def find(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(operators, packet), overload or "default")
 
 
 def implement(name: str, kernel: Kernel) -> None:
-    """Register the function that computes an operator on every device."""
+    """Register the function that computes an operator on every device that has no kernel of its own."""
     _kernels[name] = kernel
     _library.impl(name, kernel, "CompositeExplicitAutograd")
 
 
-def _autograd_kernel(name: str, operator: Any, differentiable: Kernel) -> Kernel:
+def _autograd_kernel(name: str, differentiable: Kernel) -> Kernel:
+    operator = find(name)
+    qualified_name = f"{NAMESPACE}::{name}"
+
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, (arguments, options))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments, **options):
             return differentiable(*arguments, **options)
-        if _is_device_next(keys.raw_repr()):  # nothing is tracing, so skip a second dispatch
+        device = _next_device(keys.raw_repr())
+        if device is not None and not _has_kernel(qualified_name, device):  # a second dispatch would end here too
             return _kernels[name](*arguments, **options)
         with torch._C._AutoDispatchBelowAutograd():
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
@@ -54,9 +88,20 @@ def _autograd_kernel(name: str, operator: Any, differentiable: Kernel) -> Kernel
     return kernel
 
 
+def _refuse_tangents(name: str, arguments: Any) -> None:
+    """PyTorch would take a result without a tangent for a constant."""
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None:
+            raise NotImplementedError(
+                f"{name} has no forward-mode derivative (jvp, jacfwd, forward AD): use grad, vjp or jacrev"
+            )
+
+
 @functools.cache
-def _is_device_next(keys: int) -> bool:
-    return (_KeySet.from_raw_repr(keys) & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICES
+def _next_device(keys: int) -> Any:
+    """The device's dispatch key, unless a mode, a subclass or a transform comes before it."""
+    key = (_KeySet.from_raw_repr(keys) & torch._C._after_autograd_keyset).highestPriorityTypeId()
+    return key if key in _DEVICES else None
 
 
 def _autocast_kernel(operator: Any, device_type: str, cast: Kernel | None) -> Kernel:

@@ -5,17 +5,16 @@
 `docs/formats.md` gives each format's tensors.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .checks import FLOATS, check_optional, check_tensor
-from .formats import Format
-
-_FP8 = torch.float8_e4m3fn
-_VALUE_DTYPES = {"int4": torch.int32, "mxfp4": torch.int32, "nvfp4": torch.int32, "int8": torch.int8, "fp8": _FP8}
-_GROUP_SCALE_DTYPES = {"int4": FLOATS[:3], "int8": FLOATS[:3], "mxfp4": (torch.uint8,), "nvfp4": (_FP8,)}
+from .formats import Format, parse_format
 
 
 class Weight(NamedTuple):
@@ -28,31 +27,49 @@ class Weight(NamedTuple):
     perm: Tensor | None = None  # [E, parts, K]: the input that each stored column takes, for 1 or 2 blocks of rows
     input_scale: Tensor | None = None  # one value, the static scale of this projection's input
 
+    def tensors(self) -> list[Tensor]:
+        """The weight as an operator's `Tensor[]`, which leaves out the bias."""
+        held = (getattr(self, field) for field in self.format.tensors)
+        return [tensor for tensor in held if tensor is not None]
+
+
+def bind_weight(name: str, tensors: Sequence[Tensor], format: str, bias: Tensor | None) -> Weight:
+    """The inverse of `Weight.tensors`."""
+    parsed, pick_fields = _list_layout(name, format, len(tensors), len(tensors) == 3 and tensors[2].dtype)
+    return Weight._make(pick_fields((*tensors, parsed, bias, None)))
+
+
+@functools.cache
+def _list_layout(name: str, text: str, count: int, third: torch.dtype | bool) -> tuple[Format, Callable[[Any], Any]]:
+    """The format, and a function from (*tensors, format, bias, None) to the fields of a `Weight`."""
+    format = parse_format(text, f"{name}_format")
+    if not 1 <= count <= len(format.tensors):
+        raise ValueError(f"{name} must list {', '.join(format.tensors)} in format '{text}', but has {count} tensors")
+    fields = list(format.tensors)
+    if "perm" in fields and third == torch.int32:  # zero points are int8, so this weight has an order without them
+        fields.remove("zp")
+    sources = [*fields[:count], "format", "bias"]
+    return format, itemgetter(*(sources.index(field) if field in sources else -1 for field in Weight._fields))
+
 
 def check_weight(name: str, weight: Weight, shape: tuple[int | str, int | str, int], dtype: torch.dtype) -> None:
     """Check the arguments that start with `name` against a shape [E, N, K] and the activations' dtype."""
     format, device, columns = weight.format, weight.values.device, shape[2]
-    if format.kind == "dense" and weight.values.dtype not in FLOATS:
+    if format.is_dense and weight.values.dtype not in FLOATS:
         raise ValueError(f"{name} is {weight.values.dtype}, so {name}_format must name its format")
     stored = (*shape[:2], (columns + 31) // 32, 4) if format.is_packed else shape
-    check_tensor(name, weight.values, stored, (_VALUE_DTYPES.get(format.kind, dtype),), device)
+    check_tensor(name, weight.values, stored, (format.dtype or dtype,), device)
     experts, rows = weight.values.shape[:2]
     if experts == 0 or rows == 0 or columns == 0:
         raise ValueError(f"{name} must not be empty, but has shape {list(weight.values.shape)}")
     check_optional(f"{name}_bias", weight.bias, (experts, rows), FLOATS, device)
 
-    is_integer, is_fp4 = format.kind in ("int4", "int8"), format.kind in ("mxfp4", "nvfp4")
-    input_scale_name = f"a{name[1:]}_scale"
-    for argument, tensor, is_used in (
-        (f"{name}_scale", weight.scale, format.kind != "dense"),
-        (f"{name}_zp", weight.zp, is_integer and not format.activations),
-        (f"{name}_perm", weight.perm, is_integer and not format.activations),
-        (f"{name}_global_scale", weight.global_scale, is_fp4),
-        (input_scale_name, weight.input_scale, format.activations == "static"),
-    ):
-        if tensor is not None and not is_used:
+    input_scale_name = f"a{name[1:]}_scale" if name in ("w", "w1", "w2") else f"{name}_input_scale"
+    for field in Weight._fields[3:]:
+        if getattr(weight, field) is not None and field not in format.tensors:
+            argument = input_scale_name if field == "input_scale" else f"{name}_{field}"
             raise ValueError(f"{argument} has no meaning when {name}_format is '{format}'")
-    if format.kind == "dense":
+    if format.is_dense:
         return
 
     groups = (columns + format.group_size - 1) // format.group_size if format.group_size else 1
@@ -60,12 +77,12 @@ def check_weight(name: str, weight: Weight, shape: tuple[int | str, int | str, i
         grid = (experts, (rows + format.block_rows - 1) // format.block_rows, groups)
     else:
         grid = (experts, groups, rows)
-    scale_dtypes = _GROUP_SCALE_DTYPES.get(format.kind) if format.group_size else None
-    check_tensor(f"{name}_scale", weight.scale, grid, scale_dtypes or (torch.float32,), device)
+    scale_dtypes = format.encoding.group_scale_dtypes if format.group_size else (torch.float32,)
+    check_tensor(f"{name}_scale", weight.scale, grid, scale_dtypes, device)
     check_optional(f"{name}_zp", weight.zp, grid, (torch.int8,), device)
-    if is_fp4:
+    if "global_scale" in format.tensors:
         check_tensor(f"{name}_global_scale", weight.global_scale, (experts, rows), (torch.float32,), device)
-    if format.activations == "static":
+    if "input_scale" in format.tensors:
         shape_of_one = (1,) * weight.input_scale.dim() if weight.input_scale is not None else ()
         check_tensor(input_scale_name, weight.input_scale, shape_of_one, (torch.float32,), device)
     if weight.perm is not None:

@@ -1,15 +1,16 @@
 """Which back end serves a call. The choice depends on shapes, types and the device, never on tensor data."""
 
+import functools
 import importlib
-import importlib.util
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
 from .. import tuning
-from ..contract import ExpertsCall
+from ..contract import BACKENDS, ExpertsCall, GemmCall
 from . import reference
 from .cuda import extension, hopper, streaming
 from .cuda.records import bits_of, tokens_per_expert
@@ -26,16 +27,66 @@ class Choice(NamedTuple):
         return f"{self.backend}: {self.reason}"
 
 
-def choose(call: ExpertsCall) -> Choice:
+def choose(call: ExpertsCall, saves: bool = False) -> Choice:
+    """With `saves`, the back end must keep the pre-activations for a backward pass."""
+    device = call.hidden_states.device
+    if choice := _choose_by_table(call, call.dtype, device, lambda name: declines(name, call, saves)):
+        return choice
+    choice = _choose_on_gpu(call)
+    if reason := declines(choice.backend, call, saves):
+        return Choice("triton" if declines("hopper", call) else "hopper", f"{choice.backend} declines: {reason}")
+    return choice
+
+
+def choose_gemm(call: GemmCall) -> Choice:
+    choice = _choose_by_table(call, call.x.dtype, call.x.device, lambda name: declines_gemm(name, call))
+    return choice or Choice("triton", "the tensors are on a GPU")
+
+
+def declines(backend: str, call: ExpertsCall, saves: bool = False) -> str | None:
+    """Why a back end cannot serve a call, by its line of the table or by its own word."""
+    if saves and not BACKENDS[backend].saves_preactivations:
+        return "it cannot save what gradients need (use torch.no_grad(), or backend 'auto')"
+    return _lacks(backend, call.hidden_states.device, call.batch_invariant) or load(backend).declines(call)
+
+
+def declines_gemm(backend: str, call: GemmCall) -> str | None:
+    return _lacks(backend, call.x.device, call.batch_invariant) or load(backend).declines_gemm(call)
+
+
+def _lacks(backend: str, device: torch.device, batch_invariant: bool) -> str | None:
+    if BACKENDS[backend].device not in (None, device.type):
+        return f"the tensors are on {device.type}"
+    if batch_invariant and not BACKENDS[backend].batch_invariant:
+        return "the order of its sums depends on the batch"
+    return None
+
+
+def _choose_by_table(
+    call: ExpertsCall | GemmCall, dtype: torch.dtype, device: torch.device, why_not: Callable[[str], str | None]
+) -> Choice | None:
+    """None leaves the choice to the GPU's heuristics."""
+    if call.backend != "auto" and (reason := why_not(call.backend)):
+        raise ValueError(f"backend '{call.backend}' declines this call: {reason}")
+    if dtype == torch.float64:
+        return Choice("torch", "float64 is computed in plain PyTorch")
     if call.backend != "auto":
-        if reason := _declines(call.backend, call):
-            raise ValueError(f"backend '{call.backend}' declines this call: {reason}")
         return Choice(call.backend, "the call asks for it")
-    if call.hidden_states.device.type != "cuda":
-        return Choice("torch", f"the tensors are on {call.hidden_states.device.type}")
+    if device.type == "cuda":
+        return None
+    account = f"the tensors are on {device.type}"
+    for name, backend in BACKENDS.items():
+        if backend.default_on == device.type:
+            if (reason := why_not(name)) is None:
+                return Choice(name, account)
+            account += f", and backend '{name}' declines: {reason}"
+    return Choice("torch", account)
+
+
+def _choose_on_gpu(call: ExpertsCall) -> Choice:
     if reason := streaming.declines(call):
         return Choice("triton", f"the CUDA kernels decline: {reason}")
-    if (tuned := tuning.lookup(call)) and not _declines(tuned.backend, call):
+    if (tuned := tuning.lookup(call)) and not declines(tuned.backend, call):
         return Choice(tuned.backend, f"{tuned.path} records it as the fastest")
 
     no_hopper = hopper.declines(call)
@@ -65,36 +116,25 @@ def _repays_hopper(call: ExpertsCall) -> bool:
     return (first + second) * bits_of(call.w1) >= 36  # the fewer bits, the more waves it takes to hide the last
 
 
-def _declines(backend: str, call: ExpertsCall) -> str | None:
-    if backend == "streaming" and call.batch_invariant:
-        return "the order of its sums depends on the batch"
-    return load(backend).declines(call) if backend in ("streaming", "hopper") else None
-
-
 def availability() -> dict[str, str | None]:
-    """For each back end, why it cannot run on the current device, or None."""
-    if not torch.cuda.is_available():
-        no_gpu, missing = "there is no GPU", extension.why_missing()
-        no_cuda = f"{no_gpu}, and {missing}" if missing else no_gpu
-        return {"torch": None, "triton": no_gpu, "streaming": no_cuda, "hopper": no_cuda}
-    device = torch.device("cuda", torch.cuda.current_device())
-    gpu = extension.describe(device)
-    return {
-        "torch": None,
-        "triton": None if importlib.util.find_spec("triton") else "Triton is not installed",
-        "streaming": gpu if isinstance(gpu, str) else None,
-        "hopper": hopper.lacks_kernel(device),
-    }
+    """For each back end, why it cannot run on this machine and its current device, or None."""
+    reasons = {}
+    for name in BACKENDS:
+        try:
+            reasons[name] = load(name).unavailable()
+        except ModuleNotFoundError as error:
+            reasons[name] = f"{error.name} is not installed"
+    return reasons
 
 
+@functools.cache
 def load(backend: str) -> ModuleType:
-    """Triton is imported on first use, so that importing moe_ops does not need it."""
-    known = {"torch": reference, "streaming": streaming, "hopper": hopper}
-    return known.get(backend) or importlib.import_module(".triton", __package__)
+    """A back end is imported on first use, so that importing moe_ops needs neither Triton nor an extension."""
+    return importlib.import_module(f".{BACKENDS[backend].module}", __package__)
 
 
 def general_backend(device: torch.device) -> ModuleType:
-    """The back end of `route`, `sort_tokens`, `grouped_mm` and `combine`."""
+    """The back end of `route`, `sort_tokens` and `combine`."""
     return load("triton") if device.type == "cuda" else reference
 
 

@@ -1,6 +1,7 @@
 """The operators as modules."""
 
 from .experts import Experts
+from .linear import Linear
 from .moe import MoE
 
-__all__ = ["Experts", "MoE"]
+__all__ = ["Experts", "Linear", "MoE"]

@@ -74,13 +74,32 @@ class Experts(nn.Module):
         return self.num_experts if self.expert_map is None else self.expert_map.shape[0]
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
-        held = {"w1_bias": self.w1_bias, "w2_bias": self.w2_bias, "expert_map": self.expert_map}
-        options = {**{name: t for name, t in held.items() if t is not None}, **self.options, **options}
-        return fused_experts(hidden_states, self.w1, self.w2, topk_weights, topk_ids, self.activation, **options)
+        arguments = self.arguments()
+        arguments.update(options)
+        return fused_experts(hidden_states, topk_weights=topk_weights, topk_ids=topk_ids, **arguments)
+
+    def arguments(self) -> dict[str, Any]:
+        """What the module holds, as arguments of `fused_experts`."""
+        arguments = {"w1": held(self, "w1"), "w2": held(self, "w2"), "activation": self.activation, **self.options}
+        for name in ("w1_bias", "w2_bias", "expert_map"):
+            if (tensor := held(self, name)) is not None:
+                arguments[name] = tensor
+        return arguments
 
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.w2.shape
         return f"experts={experts}, hidden={hidden}, intermediate={intermediate}, activation={self.activation}"
+
+
+def held(module: nn.Module, name: str) -> Any:
+    """`getattr`, less the microsecond that a module takes to find a parameter, a buffer or a child."""
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._modules:
+        return module._modules[name]
+    if name in module._buffers:
+        return module._buffers[name]
+    return getattr(module, name)
 
 
 def as_parameter(value: Any) -> Any:

@@ -1,20 +1,32 @@
 """`MoE`: a whole layer, with its router and shared expert."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as modules
 
-from ..functional import route
-from .experts import as_parameter
+from ..contract import bind_activation, check_router_size, dense_linear, route_shared
+from ..functional import fused_moe, route
+from .experts import Experts, as_parameter, held
+
+# The options of `Experts` that `fused_moe` takes for each of its two stacks, and those that it takes once.
+_OF_ACTIVATION = {"interleaved", "swiglu_alpha", "swiglu_limit"}
+_OF_LAYER = {"chunk_size", "batch_invariant", "backend"}
+_OF_ROUTED = _OF_ACTIVATION | _OF_LAYER | {"apply_router_weight_on_input"}
 
 
 class MoE(nn.Module):
-    """A whole layer on [..., hidden]: `experts(x, *route(router(x))) + shared_expert(x)`.
+    """A whole layer on [..., hidden]: `experts(x, *route(router(x))) + sigmoid(x @ shared_gate.T) * shared_expert(x)`.
 
-    `router` is a module that gives logits, or its weight [experts, hidden]. `bias` and `routing` are passed to
-    `route`, so a `scale` applies to the routed experts only.
+    `router` is a module that gives logits, or its weight [experts, hidden]. `shared_expert` is an `Experts` that holds
+    one expert, or any module. `bias` and `routing` are passed to `route`, so a `scale` applies to the routed experts
+    only. With `logits_dtype=torch.float32`, a router's weight is applied in that type.
+
+    The layer is one `fused_moe` call where that skips nobody's code: see `docs/ops.md`.
     """
 
     bias: Tensor | None
@@ -26,29 +38,115 @@ class MoE(nn.Module):
         top_k: int,
         shared_expert: nn.Module | None = None,
         *,
+        shared_gate: Tensor | None = None,
         bias: Tensor | None = None,
+        logits_dtype: torch.dtype | None = None,
         **routing: Any,
     ) -> None:
         super().__init__()
         inspect.signature(route).bind_partial(**routing)
-        self.router, self.experts, self.shared_expert = as_parameter(router), experts, shared_expert
-        self.top_k, self.routing = top_k, routing
+        if shared_gate is not None and shared_expert is None:
+            raise ValueError("shared_gate needs a shared_expert to weight")
+        if isinstance(shared_expert, Experts) and shared_expert.num_experts != 1:
+            raise ValueError(f"shared_expert must hold one expert, but holds {shared_expert.num_experts}")
+        if logits_dtype is not None and not isinstance(router, Tensor):
+            raise ValueError("logits_dtype needs the router as a weight: a module chooses its own type")
+        self.router = as_parameter(router)
+        self.experts = experts
+        self.shared_expert = shared_expert
+        self.register_parameter("shared_gate", as_parameter(shared_gate))
         self.register_buffer("bias", bias)
+        self.top_k = top_k
+        self.logits_dtype = logits_dtype
+        self.routing = routing
+
+    @classmethod
+    def create(
+        cls,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "silu",
+        shared_size: int = 0,
+        gate_shared: bool = False,
+        **options: Any,
+    ) -> "MoE":
+        """A new layer, with weights drawn as `nn.Linear` draws them. `shared_size` is a shared expert's width."""
+        w1_parts = 2 if bind_activation(activation).is_gated else 1
+
+        def draw(*shape: int) -> Tensor:
+            bound = shape[-1] ** -0.5
+            return torch.empty(shape, device=device, dtype=dtype).uniform_(-bound, bound)
+
+        def stack(count: int, width: int) -> Experts:
+            return Experts(draw(count, w1_parts * width, hidden_size), draw(count, hidden_size, width), activation)
+
+        experts = stack(num_experts, intermediate_size)
+        shared = stack(1, shared_size) if shared_size else None
+        gate = draw(1, hidden_size) if gate_shared else None
+        return cls(draw(num_experts, hidden_size), experts, top_k, shared, shared_gate=gate, **options)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if (arguments := self.fused_arguments()) is not None:
+            return fused_moe(hidden_states, **arguments).out
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         out = self.experts(x, *self.route(x))
         if self.shared_expert is not None:
-            out = out + self.shared_expert(x)
+            out = out + self._run_shared(x)
         return out.view(hidden_states.shape)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The router weights and expert ids of tokens [tokens, hidden]."""
-        logits = nn.functional.linear(x, self.router) if isinstance(self.router, Tensor) else self.router(x)
-        known = getattr(self.experts, "global_num_experts", None)
-        if known is not None and logits.shape[-1] != known:  # the operator would skip the ids that it does not know
-            raise ValueError(f"router scores {logits.shape[-1]} experts, but experts takes the ids of {known}")
+        if isinstance(self.router, Tensor):
+            with torch.autocast(x.device.type, enabled=False) if self.logits_dtype else contextlib.nullcontext():
+                logits = dense_linear(x, self.router, None, self.logits_dtype or x.dtype, self._is_invariant())
+        else:
+            logits = self.router(x)
+        if (known := getattr(self.experts, "global_num_experts", None)) is not None:
+            check_router_size(logits.shape[-1], known)
         return route(logits, self.top_k, self.bias, **self.routing)
+
+    def fused_arguments(self) -> dict[str, Any] | None:
+        """The layer as arguments of `fused_moe`, or None if its parts must be called one by one."""
+        router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
+        if _has_global_hooks() or type(self).route is not MoE.route or "route" in self.__dict__:
+            return None
+        if not (_is_plain(experts, Experts) and _OF_ROUTED.issuperset(experts.options)):
+            return None
+        arguments = {**experts.arguments(), **self.routing, "top_k": self.top_k}
+        if not isinstance(router, Tensor):
+            if not _is_plain(router, nn.Linear):
+                return None
+            arguments["router_bias"] = router.bias
+            router = router.weight
+        if hasattr(router, "__tensor_flatten__"):  # a subclass, such as a quantised tensor, with a GEMM of its own
+            return None
+        if shared is not None:
+            if not (_is_plain(shared, Experts) and _can_share(shared, experts)):
+                return None
+            arguments.update({f"shared_{k}": value for k, value in shared.arguments().items() if k not in _OF_LAYER})
+            arguments["shared_gate"] = held(self, "shared_gate")
+        arguments["router"] = router
+        if (bias := held(self, "bias")) is not None:
+            arguments["selection_bias"] = bias
+        if self.logits_dtype is not None:
+            arguments["logits_dtype"] = self.logits_dtype
+        return arguments
+
+    def _run_shared(self, x: Tensor) -> Tensor:
+        shared: Any = self.shared_expert
+        if isinstance(shared, Experts):
+            return shared(x, *route_shared(x, self.shared_gate, self._is_invariant()))
+        if self.shared_gate is None:
+            return shared(x)
+        return torch.sigmoid(nn.functional.linear(x, self.shared_gate)) * shared(x)
+
+    def _is_invariant(self) -> bool:
+        return isinstance(self.experts, Experts) and self.experts.options.get("batch_invariant", False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """`bias` moves but keeps its type: rounded to 16 bits, it would select other experts."""
@@ -57,3 +155,25 @@ class MoE(nn.Module):
         if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
             self.bias = before.to(self.bias.device)
         return self
+
+
+def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run nothing but the `forward` of `kind`."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    return not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def _has_global_hooks() -> bool:
+    forward = modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return bool(forward or modules._global_backward_hooks or modules._global_backward_pre_hooks)
+
+
+def _can_share(shared: Experts, routed: Experts) -> bool:
+    """Whether the shared expert asks for nothing that the operator would have to give both."""
+    for name, value in shared.options.items():
+        if name not in _OF_ACTIVATION and (name not in _OF_LAYER or routed.options.get(name) != value):
+            return False
+    return held(shared, "expert_map") is None

@@ -43,7 +43,7 @@ def compiler():
 )
 def test_a_layer_compiles_and_fits(compiler, capability, format, dtype, tokens, trains):
     kernels = compiler.submit(compile_layer, capability, format, dtype, tokens, trains).result()
-    assert {"_sort", "_project", "_combine", *["_project_back"] * trains} <= {name for name, *_ in kernels}
+    assert {"_sort", "_project", "_combine", *["_dgrad"] * trains} <= {name for name, *_ in kernels}
     for name, shared, ptx in kernels:
         assert shared <= 1024 * SHARED_MEMORY[capability], name
         if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):  # an operand is in registers, which a loop reuses

@@ -65,7 +65,7 @@ WRONG = [
     ("fused_experts", "w1_scale", {**IN_FP8, "w1_scale": torch.ones(4)}),
     ("fused_experts", "w1_zp", {**IN_FP8, "w1_zp": integers(4, 1, 64, dtype=torch.int8)}),
     ("fused_experts", "a1_scale", {**IN_FP8, "w1_format": "fp8-static"}),
-    ("fused_experts", "batch_invariant", {**IN_FP8, "w1_format": "fp8-tensor", "batch_invariant": True}),
+    ("fused_experts", "swiglu_limit", {"activation": "swigluoai", "swiglu_limit": -1.0}),
     ("route", "logits", {"logits": torch.zeros(8)}),
     ("route", "logits", {"logits": torch.zeros(1, 4097)}),
     ("route", "top_k", {"top_k": 0}),

@@ -143,7 +143,7 @@ def test_export(device, format, strict):
     program = torch.export.export(
         layer, (case.x[:5].clone(),), dynamic_shapes=[{0: torch.export.Dim("tokens")}], strict=strict
     )
-    assert {ops.route.default, ops.fused_experts.default} <= {node.target for node in program.graph.nodes}
+    assert [n.target for n in program.graph.nodes if hasattr(n.target, "_schema")] == [ops.fused_moe.default]
     torch.export.save(program, file)
     file.seek(0)
     assert_same_bits(torch.export.load(file).module()(case.x), layer(case.x))

@@ -3,23 +3,24 @@
 out[t] = sum over j of topk_weights[t, j] * w2[e] @ activation(w1[e] @ x[t]),  where e = topk_ids[t, j]
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, INDICES, check_choice, check_optional, check_tensor
+from ..activations import SWIGLU_ALPHA, SWIGLU_LIMIT, bind_activation
+from ..backends import check_backend
+from ..calls import ExpertsCall
+from ..checks import FLOATS, INDICES, check_optional, check_tensor
 from ..formats import parse_format
 from ..gradients import define_backward, lower_precision
-from ..registry import define
+from ..registry import define, operators
 from ..weights import Weight, check_weight
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2")
-BACKENDS = ("auto", "torch", "triton", "streaming", "hopper")
 CHUNK_SIZE = 8192
 
-# A released schema only grows at its end.
-ARGUMENTS = f"""Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map=None,
+# This schema is frozen. Newer operators take each weight as a `Tensor[]`, so that a new format changes no schema.
+_ARGUMENTS = f"""Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map=None,
     Tensor? w1_bias=None, Tensor? w2_bias=None, Tensor? w1_scale=None, Tensor? w2_scale=None,
     Tensor? w1_zp=None, Tensor? w2_zp=None, Tensor? w1_global_scale=None, Tensor? w2_global_scale=None,
     Tensor? w1_perm=None, Tensor? w2_perm=None, Tensor? a1_scale=None, Tensor? a2_scale=None,
@@ -29,68 +30,12 @@ ARGUMENTS = f"""Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tens
     int chunk_size={CHUNK_SIZE}, bool batch_invariant=False, str backend='auto'"""
 
 
-class Activation(NamedTuple):
-    name: str = "silu"
-    interleaved: bool = False  # w1's rows alternate gate and up, where otherwise all gate rows come first
-    alpha: float = 1.702  # alpha and limit belong to swigluoai
-    limit: float = 7.0
-
-    @property
-    def is_gated(self) -> bool:
-        return self.name != "relu2"
-
-
-class BatchCounts(NamedTuple):
-    """Marks a call of `batched_experts`. Its routing tensors have their shapes, but nothing in them."""
-
-    counts: Tensor
-    capacity: int
-    zero_padding: bool
-
-
-class ExpertsCall(NamedTuple):
-    """The arguments of `fused_experts`, grouped by what they describe."""
-
-    hidden_states: Tensor
-    w1: Weight
-    w2: Weight
-    topk_weights: Tensor
-    topk_ids: Tensor
-    expert_map: Tensor | None
-    hidden_states_scale: Tensor | None
-    activation: Activation
-    weight_on_input: bool
-    global_num_experts: int
-    dtype: torch.dtype  # of the result, and of the activations between the projections
-    chunk_size: int
-    batch_invariant: bool
-    backend: str
-    batches: BatchCounts | None = None
-
-    @property
-    def num_experts(self) -> int:
-        return self.w1.values.shape[0]
-
-    @property
-    def known_experts(self) -> int:
-        """How many experts the ids can name."""
-        return self.num_experts if self.expert_map is None else self.expert_map.shape[0]
-
-    @property
-    def hidden_size(self) -> int:
-        return self.hidden_states.shape[1]
-
-    @property
-    def intermediate_size(self) -> int:
-        return self.w1.values.shape[1] // (2 if self.activation.is_gated else 1)
-
-
 def bind_experts(
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    topk_ids: Tensor | None,
     expert_map: Tensor | None = None,
     w1_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
@@ -110,8 +55,8 @@ def bind_experts(
     w2_format: str = "dense",
     activation: str = "silu",
     interleaved: bool | None = None,
-    swiglu_alpha: float = 1.702,
-    swiglu_limit: float = 7.0,
+    swiglu_alpha: float = SWIGLU_ALPHA,
+    swiglu_limit: float = SWIGLU_LIMIT,
     apply_router_weight_on_input: bool = False,
     global_num_experts: int = -1,
     out_dtype: torch.dtype | None = None,
@@ -120,8 +65,6 @@ def bind_experts(
     backend: str = "auto",
 ) -> ExpertsCall:
     """The schema as a Python signature, which restores the defaults that the dispatcher drops."""
-    if interleaved is None:
-        interleaved = activation == "swigluoai"
     return ExpertsCall(
         hidden_states,
         Weight(w1, parse_format(w1_format, "w1_format"), w1_bias, w1_scale, w1_zp, w1_global_scale, w1_perm, a1_scale),
@@ -130,7 +73,7 @@ def bind_experts(
         topk_ids,
         expert_map,
         hidden_states_scale,
-        Activation(activation, interleaved, swiglu_alpha, swiglu_limit),
+        bind_activation(activation, interleaved, swiglu_alpha, swiglu_limit),
         apply_router_weight_on_input,
         global_num_experts,
         out_dtype or hidden_states.dtype,
@@ -141,13 +84,13 @@ def bind_experts(
 
 
 def check_experts(call: ExpertsCall) -> None:
-    check_choice("activation", call.activation.name, ACTIVATIONS)
-    check_choice("backend", call.backend, BACKENDS)
+    check_backend(call.backend)
     if call.chunk_size < 1:
         raise ValueError(f"chunk_size must be positive, but is {call.chunk_size}")
     _check_hidden_states(call)
-    _check_weights(call)
-    _check_routing(call)
+    check_expert_weights(call, "experts")
+    if call.batches is None:
+        _check_routing(call)
 
 
 def check_out(call: ExpertsCall, out: Tensor) -> None:
@@ -165,15 +108,17 @@ def check_overlap(call: ExpertsCall, out: Tensor) -> None:
         inputs.update({f"{name}_{field}": getattr(weight, field) for field in weight._fields[2:]})
     if (out.data_ptr(), out.stride()) == (call.hidden_states.data_ptr(), call.hidden_states.stride()):
         del inputs["hidden_states"]
-    start, end = _extent(out)
+    start = out.data_ptr()
+    end = start + span_in_bytes(out)
     for name, tensor in inputs.items():
-        if isinstance(tensor, Tensor) and tensor.data_ptr() < end and start < _extent(tensor)[1]:
+        if isinstance(tensor, Tensor) and start - span_in_bytes(tensor) < tensor.data_ptr() < end:
             raise ValueError(f"out overlaps {name}: it must be separate memory, or exactly hidden_states")
 
 
-def _extent(tensor: Tensor) -> tuple[int, int]:
+def span_in_bytes(tensor: Tensor) -> int:
+    """From a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _check_hidden_states(call: ExpertsCall) -> None:
@@ -191,20 +136,18 @@ def _check_hidden_states(call: ExpertsCall) -> None:
         raise ValueError(f"out_dtype must name a 16- or 32-bit float when hidden_states is {x.dtype}")
 
 
-def _check_weights(call: ExpertsCall) -> None:
-    for name, weight in (("w1", call.w1), ("w2", call.w2)):
-        if weight.values.device != call.hidden_states.device:
-            raise ValueError(f"{name} is on {weight.values.device}, but hidden_states on {call.hidden_states.device}")
-        if call.batch_invariant and weight.format.activations == "tensor":
-            raise ValueError(f"batch_invariant cannot hold with {name}_format '{weight.format}': tokens share a scale")
-    check_weight("w1", call.w1, ("experts", "rows", call.hidden_size), call.dtype)
-    if call.activation.is_gated and call.w1.values.shape[1] % 2:
-        raise ValueError(f"w1 must have as many gate rows as up rows, but has {call.w1.values.shape[1]} in all")
-    if call.activation.interleaved and not call.activation.is_gated:
-        raise ValueError(f"interleaved needs a gated activation, which {call.activation.name} is not")
-    if call.activation.interleaved and call.w1.perm is not None and call.w1.perm.shape[1] != 1:
-        raise ValueError("w1_perm must have one order for all rows when they are interleaved")
-    check_weight("w2", call.w2, (call.num_experts, call.hidden_size, call.intermediate_size), call.dtype)
+def check_expert_weights(call: ExpertsCall, experts: int | str, prefix: str = "") -> None:
+    """`experts` is their number, or a word if that is free. The weights' arguments start with `prefix`."""
+    w1, w2, device = call.w1, call.w2, call.hidden_states.device
+    for name, weight in (("w1", w1), ("w2", w2)):
+        if weight.values.device != device:
+            raise ValueError(f"{prefix}{name} is on {weight.values.device}, but hidden_states on {device}")
+    check_weight(f"{prefix}w1", w1, (experts, "rows", call.hidden_size), call.dtype)
+    if call.activation.is_gated and w1.values.shape[1] % 2:
+        raise ValueError(f"{prefix}w1 must have as many gate rows as up rows, but has {w1.values.shape[1]} in all")
+    if call.activation.interleaved and w1.perm is not None and w1.perm.shape[1] != 1:
+        raise ValueError(f"{prefix}w1_perm must have one order for all rows when they are interleaved")
+    check_weight(f"{prefix}w2", w2, (call.num_experts, call.hidden_size, call.intermediate_size), call.dtype)
 
 
 def _check_routing(call: ExpertsCall) -> None:
@@ -216,6 +159,27 @@ def _check_routing(call: ExpertsCall) -> None:
     if call.global_num_experts != -1 and call.global_num_experts != known:
         source = "w1, with no expert_map," if call.expert_map is None else "expert_map"
         raise ValueError(f"global_num_experts is {call.global_num_experts}, but {source} has {known} experts")
+
+
+def call_fused_experts(call: ExpertsCall) -> Tensor:
+    """The operator on a record, for the operators whose gradients are made from this one's."""
+    w1, w2 = call.w1, call.w2
+    of_weights = [getattr(weight, field) for field in Weight._fields[2:] for weight in (w1, w2)]
+    return operators.fused_experts.default(
+        *(call.hidden_states, w1.values, w2.values, call.topk_weights, call.topk_ids, call.expert_map),
+        *(*of_weights, call.hidden_states_scale),
+        w1_format=str(w1.format),
+        w2_format=str(w2.format),
+        activation=call.activation.name,
+        interleaved=call.activation.interleaved,
+        swiglu_alpha=call.activation.alpha,
+        swiglu_limit=call.activation.limit,
+        apply_router_weight_on_input=call.weight_on_input,
+        out_dtype=call.dtype,
+        chunk_size=call.chunk_size,
+        batch_invariant=call.batch_invariant,
+        backend=call.backend,
+    )
 
 
 def _fake(*tensors: Any, **options: Any) -> Tensor:
@@ -243,6 +207,26 @@ def cast_experts(dtype: torch.dtype, *tensors: Any, out_dtype: torch.dtype | Non
     return *lower_precision(out_dtype or dtype, *tensors[:3]), *tensors[3:]
 
 
+def count_flops(call: ExpertsCall, w1_gemms: int = 1, w2_gemms: int = 1) -> int:
+    """Skipped slots count too, since only the device knows which they are."""
+    rows = w1_gemms * call.w1.values.shape[1] + w2_gemms * call.intermediate_size
+    return 2 * call.num_slots * call.hidden_size * rows
+
+
+def _flops(*tensors: Any, **options: Any) -> int:
+    return count_flops(bind_experts(*tensors, **options))
+
+
+def _backward_flops(grad: Tensor, saved: Tensor, *tensors: Any, needs: str, **options: Any) -> int:
+    call, wanted = bind_experts(*tensors, **options), needs.split()
+    has_w1_dgrad = "hidden_states" in wanted or ("topk_weights" in wanted and call.weight_on_input)
+    return count_flops(call, has_w1_dgrad + ("w1" in wanted), 1 + ("w2" in wanted))
+
+
+def _differentiable(*tensors: Any, **options: Any) -> Tensor:
+    return operators._fused_experts_forward.default(*tensors, **options)[0]
+
+
 def _refuse_gradients(*tensors: Any, **options: Any) -> None:
     raise RuntimeError(
         "fused_experts_ and fused_experts(out=...) have no gradients, but an argument requires one: "
@@ -250,17 +234,21 @@ def _refuse_gradients(*tensors: Any, **options: Any) -> None:
     )
 
 
-_ALL = f"Tensor hidden_states, {ARGUMENTS}"
+_ALL = f"Tensor hidden_states, {_ARGUMENTS}"
 _TRAINABLE = ("hidden_states", "w1", "w2", "topk_weights", "w1_bias", "w2_bias")
+_PER_TOKEN = ("hidden_states", "topk_weights", "topk_ids", "hidden_states_scale")
 
 define(
-    f"fused_experts({_ALL}) -> Tensor",
-    _fake,
-    define_backward("fused_experts", _ALL, _TRAINABLE, saves=True),
-    cast_experts,
+    f"fused_experts({_ALL}) -> Tensor", _fake, _differentiable, cast=cast_experts, flops=_flops, per_token=_PER_TOKEN
 )
 define(f"fused_experts.out({_ALL}, Tensor(a!) out) -> ()", _fake_out, _refuse_gradients)
-define(f"fused_experts_(Tensor(a!) hidden_states, {ARGUMENTS}) -> ()", _fake_in_place, _refuse_gradients)
+define(f"fused_experts_(Tensor(a!) hidden_states, {_ARGUMENTS}) -> ()", _fake_in_place, _refuse_gradients, flops=_flops)
 
 # Also returns each slot's pre-activations, w1[e] @ x[t] + w1_bias[e]. The rows of skipped slots hold anything.
-define(f"_fused_experts_forward({_ALL}) -> (Tensor out, Tensor saved)", _fake_forward)
+define(
+    f"_fused_experts_forward({_ALL}) -> (Tensor out, Tensor saved)",
+    _fake_forward,
+    define_backward("fused_experts", _ALL, _TRAINABLE, saves=True, flops=_backward_flops),
+    flops=_flops,
+    per_token=_PER_TOKEN,
+)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import triton
-from ..triton import activate_back, combine, dot_rows, project_back, sort_with_tiles, sum_segments  # noqa: F401
+from ..triton import activate_back, combine, dgrad, dot_rows, sort_with_tiles, sum_segments  # noqa: F401
 from ..triton.launch import dense
 from ..triton.outer import GATHER_FIRST
 from .extension import device_of, library
@@ -13,7 +13,7 @@ from .records import DTYPES, address
 _LONG = 2048  # places of an expert, from which Triton is a little faster wherever it gathers first
 
 
-def sum_outer_products(
+def wgrad(
     left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
 ) -> Tensor:
     """At most one operand has an order. The kernel calls that one `a`."""
@@ -21,7 +21,7 @@ def sum_outer_products(
     a, b, order = (right, left, right_order) if transposes else (left, right, left_order)
     is_vast = b.shape[0] >= _LONG * experts and b.shape[1] >= GATHER_FIRST
     if is_vast or a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
-        return triton.sum_outer_products(left, right, offsets, left_order, right_order, top_k)
+        return triton.wgrad(left, right, offsets, left_order, right_order, top_k)
     out, tickets = left.new_empty(experts, left.shape[1], right.shape[1]), offsets.new_zeros(1)
     tensors = *map(dense, (a, b, offsets, order)), tickets, out
     products = DTYPES[a.dtype], experts, b.shape[0], a.shape[1], b.shape[1], top_k, transposes, *map(address, tensors)

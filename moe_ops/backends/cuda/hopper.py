@@ -6,7 +6,7 @@ import torch
 
 from ...contract import ExpertsCall, Format, Weight
 from . import limits
-from .extension import describe, device_of, library
+from .extension import describe, device_of, library, why_missing
 from .records import (
     DTYPES,
     KINDS,
@@ -54,7 +54,7 @@ def capacity_for(call: ExpertsCall) -> int:
     is_coarse = any(format.block_rows or format.activations == "group" for format in formats)
     if not any(map(is_expanded, formats)) and tokens_per_expert(call) >= (1024 if is_coarse else 256):
         return 256
-    likely = min(len(call.topk_ids), 2.5 * tokens_per_expert(call) + 8)
+    likely = min(call.num_tokens, 2.5 * tokens_per_expert(call) + 8)
     return next((capacity for capacity in (16, 32, 64) if likely <= capacity), 128)
 
 
@@ -90,7 +90,7 @@ class Input:
 
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     kernels, scratch, dtype = library(), Scratch(), DTYPES[call.dtype]
-    (tokens, top_k), hidden, width = call.topk_ids.shape, call.hidden_size, call.intermediate_size
+    tokens, top_k, hidden, width = call.num_tokens, call.top_k, call.hidden_size, call.intermediate_size
     # The combine applies the router's weights for free. But unweighted, a slot's result might overflow float16.
     weighs_last = not call.weight_on_input and call.dtype == torch.bfloat16
     first = Projection(call, True, call.weight_on_input)
@@ -143,3 +143,14 @@ def _rounds_in_epilogue(call: ExpertsCall, x_scheme: str, h_scheme: str) -> bool
     if not (x_scheme and call.activation.is_gated and call.w1.format.kind == call.w2.format.kind == "fp8"):
         return False
     return h_scheme == "static" or (h_scheme == "group" and (x_scheme == "group" or call.w1.format.block_rows > 0))
+
+
+def declines_gemm(call: object) -> str | None:
+    return "it computes whole experts only"
+
+
+def unavailable() -> str | None:
+    if not torch.cuda.is_available():
+        return f"there is no GPU, and {missing}" if (missing := why_missing()) else "there is no GPU"
+    device = torch.device("cuda", torch.cuda.current_device())
+    return lacks_kernel(device)

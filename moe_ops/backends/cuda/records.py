@@ -88,7 +88,7 @@ class Sorted:
     """What the sort leaves for the projections."""
 
     def __init__(self, call: ExpertsCall, capacity: int, scratch: Scratch) -> None:
-        slots = call.topk_ids.numel()
+        slots = call.num_slots
         most_tiles = min(slots, (slots + call.num_experts * (capacity - 1)) // capacity)
         self.sizes = capacity, call.num_experts * -(-call.batches.capacity // capacity) if call.batches else most_tiles
         self.offsets = [
@@ -111,7 +111,7 @@ class Sorted:
 
 def batches_record(call: ExpertsCall) -> Record:
     assert call.batches
-    counts, capacity, _ = call.batches
+    counts, capacity = call.batches[:2]
     return call.num_experts, capacity, counts.dtype == torch.int64, counts.data_ptr()
 
 
@@ -139,6 +139,12 @@ def as_plan(
 ) -> Callable[..., None]:
     """Wraps a chain of launches in what they all need: dense inputs, scratch memory, the device and its stream."""
     device, overlaps = planned.hidden_states.get_device(), device_of(planned.hidden_states).architecture >= 90
+    if planned.topk_ids is None:  # the kernels read no routing in the masked layout
+        unread = planned.hidden_states.new_empty(planned.num_tokens, 1, dtype=torch.float32)
+        routed = as_plan(planned._replace(topk_weights=unread, topk_ids=unread), scratch, launch)
+        return lambda call, out: routed(
+            call._replace(topk_weights=call.hidden_states, topk_ids=call.hidden_states), out
+        )
     readable = _make_readable(planned)
     is_readable = all(before is after for before, after in zip(planned, readable, strict=True))
     mapped = 0 if planned.expert_map is None else len(planned.expert_map)
@@ -185,4 +191,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def tokens_per_expert(call: ExpertsCall) -> float:
     """On average. Under expert parallelism the slots spread over all ranks' experts."""
-    return call.topk_ids.numel() / max(call.known_experts, 1)
+    return call.tokens_per_expert

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ...contract import ExpertsCall, Weight
 from . import limits
-from .extension import device_of, library
+from .extension import describe, device_of, library, why_missing
 from .records import DTYPES, Addresses, Projection, Record, Scratch, Sorted, as_plan, finish, tokens_per_expert
 
 declines = limits.declines
@@ -20,7 +22,7 @@ _MOST_UNSORTED = 32  # slots, which the grouped kernel groups by itself
 
 def is_direct(call: ExpertsCall) -> bool:
     """The direct kernel saves a few microseconds, until slots share experts or the work outweighs that."""
-    tokens, top_k = call.topk_ids.shape
+    tokens, top_k = call.num_tokens, call.top_k
     if call.batches or top_k > _DIRECT_WARPS[4]:
         return False
     weights = tokens * top_k * (call.w1.values.shape[1] + call.intermediate_size) * call.hidden_size
@@ -30,7 +32,7 @@ def is_direct(call: ExpertsCall) -> bool:
 
 def direct_span(call: ExpertsCall, p: Projection) -> int:
     """The inputs of one warp. Best is to load a row all at once, unless large blocks then have to take turns."""
-    tokens, top_k = call.topk_ids.shape
+    tokens, top_k = call.num_tokens, call.top_k
     together, batch = 1 if p.is_first else top_k, _BATCH_BITS // p.bits
     batches, blocks = -(-p.columns // batch), p.rows // _STRIP_ROWS * tokens * top_k // together
     if batches * together <= 4:
@@ -43,11 +45,11 @@ def direct_span(call: ExpertsCall, p: Projection) -> int:
 
 
 def capacity_for(call: ExpertsCall) -> int:
-    return 8 if len(call.topk_ids) <= 8 or tokens_per_expert(call) <= 4 else 32
+    return 8 if call.num_tokens <= 8 or tokens_per_expert(call) <= 4 else 32
 
 
 def _sorts(call: ExpertsCall) -> bool:
-    return bool(call.batches) or call.topk_ids.numel() > _MOST_UNSORTED or capacity_for(call) > 8
+    return bool(call.batches) or call.num_slots > _MOST_UNSORTED or capacity_for(call) > 8
 
 
 def _has_many_scales(weight: Weight) -> bool:
@@ -95,7 +97,7 @@ def _grouped_settings(call: ExpertsCall, p: Projection, most_tiles: int) -> Reco
 
     together, splits, rounds = block_for(steps, capacity, load)
     shares = -(-strips // (together * rounds))
-    needed = max(capacity, min(capacity, len(call.topk_ids)) * -(-steps // splits))
+    needed = max(capacity, min(capacity, call.num_tokens) * -(-steps // splits))
     staged = min(needed, room(min((24 if capacity == 8 else 48) << 10, spare), splits))
     return together, splits, shares, 0 if _sorts(call) else shares * most_tiles, staged, device.shared_bytes
 
@@ -107,7 +109,7 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
 
 def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
     project, scratch = library().stream_direct, Scratch()
-    scratch.reserve(2 * call.topk_ids.numel() * call.intermediate_size)
+    scratch.reserve(2 * call.num_slots * call.intermediate_size)
     spans = direct_span(call, first), direct_span(call, second)
 
     def launch(call: ExpertsCall, at: Addresses) -> None:
@@ -118,7 +120,7 @@ def _plan_direct(call: ExpertsCall, first: Projection, second: Projection) -> Ca
 
 
 def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> Callable[..., None]:
-    kernels, scratch, capacity, slots = library(), Scratch(), capacity_for(call), call.topk_ids.numel()
+    kernels, scratch, capacity, slots = library(), Scratch(), capacity_for(call), call.num_slots
     order, sorts = Sorted(call, capacity, scratch), _sorts(call)
     unsorted = (*order.sizes, *[0] * len(order.offsets))
     h, y = (scratch.reserve(2 * slots * width) for width in (second.columns, 0 if call.batches else second.rows))
@@ -133,3 +135,14 @@ def _plan_grouped(call: ExpertsCall, first: Projection, second: Projection) -> C
         finish(kernels, call, at, (target, dtype), places, weighted=False, discards=False)
 
     return as_plan(call, scratch, launch)
+
+
+def declines_gemm(call: object) -> str | None:
+    return "it computes whole experts only"
+
+
+def unavailable() -> str | None:
+    if not torch.cuda.is_available():
+        return f"there is no GPU, and {missing}" if (missing := why_missing()) else "there is no GPU"
+    device = torch.device("cuda", torch.cuda.current_device())
+    return gpu if isinstance(gpu := describe(device), str) else None

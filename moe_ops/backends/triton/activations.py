@@ -20,7 +20,7 @@ def activate_back(
     size = grad.shape[1]
     width = min(size & -size if size % 256 == 0 else power_of_two(size), 1024)
     tensors = grad, dense(saved), places, dense(weights), grad_saved, dots
-    settings = activation, activation.is_gated, wants_h, size, width
+    settings = activation.formula, activation.is_gated, wants_h, size, width
     launch(_activate_back, saved.shape[0], *tensors, *settings, num_warps=max(width // 256, 1))
     return grad_saved, grad if wants_h else None, dots
 
@@ -33,7 +33,7 @@ def _activate_back(
     weights: tl.tensor,
     grad_saved: tl.tensor,
     dots: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    FORMULA: tl.constexpr,
     GATED: tl.constexpr,
     WANTS_H: tl.constexpr,
     SIZE: tl.constexpr,
@@ -50,15 +50,15 @@ def _activate_back(
         columns, turns = start + tl.arange(0, WIDTH), 2 * start + tl.arange(0, 2 * WIDTH)
         mask = columns < SIZE
         upstream = tl.load(grad + columns, mask, 0.0).to(tl.float32)
-        if ACTIVATION.interleaved:
+        if FORMULA.interleaved:
             gate, up = tl.load(saved + turns, turns < 2 * SIZE, 0.0).reshape(WIDTH, 2).split()
         else:
             gate = tl.load(saved + columns, mask, 0.0)
             up = tl.load(saved + SIZE + columns, mask, 0.0) if GATED else gate
-        h, by_gate, by_up = differentiate(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
+        h, by_gate, by_up = differentiate(gate.to(tl.float32), up.to(tl.float32), FORMULA)
         total += upstream * h
         upstream *= weight
-        if ACTIVATION.interleaved:
+        if FORMULA.interleaved:
             tl.store(grad_saved + turns, tl.interleave(upstream * by_gate, upstream * by_up), turns < 2 * SIZE)
         else:
             tl.store(grad_saved + columns, upstream * by_gate, mask)
@@ -71,56 +71,61 @@ def _activate_back(
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, FORMULA: tl.constexpr) -> tl.tensor:
     """An ungated activation ignores `up`."""
-    if ACTIVATION.name == "relu2":
-        gate = tl.where(gate < 0, 0.0, gate)
-        result = gate * gate
-    else:
-        gate, up = _clamp(gate, up, ACTIVATION)
-        result = gate * _share(gate, ACTIVATION) * up
+    gate, up = _clamp(gate, up, FORMULA)
+    share, _ = _share(gate, FORMULA)
+    result = gate * share
+    if FORMULA.is_gated:
+        result *= up
     return result
 
 
 @triton.jit
-def differentiate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
+def differentiate(gate: tl.tensor, up: tl.tensor, FORMULA: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The activation, and its derivatives by `gate` and by `up`."""
-    if ACTIVATION.name == "relu2":
-        by_up = tl.where(gate < 0, 0.0, gate)
-        result, by_gate = by_up * by_up, 2 * by_up
-    else:
-        g, u = _clamp(gate, up, ACTIVATION)
-        share = _share(g, ACTIVATION)
-        slope = tl.exp(-0.5 * g * g) * 0.3989422804014327 if ACTIVATION.name == "gelu" else share * (1 - share)
-        if ACTIVATION.name == "gelu_tanh":
-            slope *= 3 * _TANH_CUBIC * g * g + _TANH_LINEAR
-        elif ACTIVATION.name == "swigluoai":
-            slope *= ACTIVATION.alpha
-        result, by_gate, by_up = g * share * u, (share + g * slope) * u, g * share
-        if ACTIVATION.name == "swigluoai":
-            by_gate = tl.where(gate > ACTIVATION.limit, 0.0, by_gate)
-            by_up = tl.where(tl.abs(up) > ACTIVATION.limit, 0.0, by_up)
+    g, u = _clamp(gate, up, FORMULA)
+    share, slope = _share(g, FORMULA)
+    by_up = g * share
+    by_gate = share + g * slope
+    result = by_up
+    if FORMULA.is_gated:
+        result *= u
+        by_gate *= u
+    if FORMULA.is_clamped:
+        by_gate = tl.where(gate > FORMULA.gate_limit, 0.0, by_gate)
+        by_up = tl.where(tl.abs(up) > FORMULA.limit, 0.0, by_up)
     return result, by_gate, by_up
 
 
 @triton.jit
-def _clamp(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _clamp(gate: tl.tensor, up: tl.tensor, FORMULA: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """By selection, because minimum and maximum would hide a NaN."""
-    if ACTIVATION.name == "swigluoai":
-        limit: tl.constexpr = ACTIVATION.limit
-        gate = tl.where(gate > limit, limit, gate)
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+    if FORMULA.function == "relu2":
+        gate = tl.where(gate < 0, 0.0, gate)
+    if FORMULA.is_clamped:
+        limit: tl.constexpr = FORMULA.limit
+        gate = tl.where(gate > FORMULA.gate_limit, FORMULA.gate_limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if FORMULA.up_offset != 0:
+        up += FORMULA.up_offset
     return gate, up
 
 
 @triton.jit
-def _share(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION.name == "gelu":
+def _share(gate: tl.tensor, FORMULA: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The function over its argument, and the slope of that. The compiler drops a slope that nothing uses."""
+    if FORMULA.function == "silu":
+        share = tl.sigmoid(gate * FORMULA.alpha)
+        slope = share * (1 - share) * FORMULA.alpha
+    elif FORMULA.function == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    elif ACTIVATION.name == "gelu_tanh":
+        slope = tl.exp(-0.5 * gate * gate) * 0.3989422804014327
+    elif FORMULA.function == "gelu_tanh":
         share = tl.sigmoid(gate * (gate * gate * _TANH_CUBIC + _TANH_LINEAR))
-    elif ACTIVATION.name == "swigluoai":
-        share = tl.sigmoid(gate * ACTIVATION.alpha)
+        slope = share * (1 - share) * (3 * _TANH_CUBIC * gate * gate + _TANH_LINEAR)
     else:
-        share = tl.sigmoid(gate)
-    return share
+        tl.static_assert(FORMULA.function == "relu2", "unknown activation function")
+        share = gate
+        slope = tl.full(gate.shape, 1.0, tl.float32)
+    return share, slope

@@ -16,7 +16,7 @@ def sort_with_tiles(topk_ids: Tensor, num_experts: int, expert_map: Tensor | Non
     return sort_slots(topk_ids, num_experts, expert_map, tile_height(topk_ids.numel(), num_experts))
 
 
-def project_back(
+def dgrad(
     grad: Tensor,
     weight: Weight,
     columns: int,
@@ -38,12 +38,12 @@ def project_back(
     is_bulk = is_bulk and order is None and rows > 0 and can_copy_in_bulk(grad)
     bulk_grad = TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k]) if is_bulk else None
     arguments = grad, stack, bulk_grad, bulk, out, table, dense(order), layout, top_k, blocks, tile
-    launch(_project_back, table.shape[0] * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
+    launch(_dgrad, table.shape[0] * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
     return out.view(rows, columns) if layout.parts == 1 else out.sum(1)
 
 
 @triton.jit
-def _project_back(
+def _dgrad(
     grad: tl.tensor,
     w: Stack,
     bulk_grad: tl.tensor_descriptor,

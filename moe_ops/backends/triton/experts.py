@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...contract import ExpertsCall, Weight
+from ...contract import ExpertsCall, GemmCall
 from ...tuning import saved_tiles
-from .. import reference
 from . import tiles
 from .launch import describe_device
 from .products import project
@@ -20,10 +19,20 @@ from .tiles import Layer, Projection, Tiles
 tuning: dict[str, Tiles] = {}
 
 
+def unavailable() -> str | None:
+    return None if torch.cuda.is_available() else "there is no GPU"
+
+
+def declines(call: ExpertsCall | GemmCall) -> str | None:
+    """It takes every shape, stride and format."""
+    return None
+
+
+declines_gemm = declines
+
+
 def plan_experts(call: ExpertsCall) -> Callable[..., None]:
     """Returns `run(call, out, saved=None)`, which also writes each slot's pre-activations if given `saved`."""
-    if call.dtype == torch.float64:
-        return reference.plan_experts(call)
     device = describe_device(call.hidden_states.device)
     tuned = saved_tiles(call.hidden_states.device, tuning_key(call), lambda: candidate_tiles(call)) | tuning
     return functools.partial(_run, tiles.choose_tiles(_describe(call), device, {} if call.batch_invariant else tuned))
@@ -39,23 +48,26 @@ def candidate_tiles(call: ExpertsCall) -> list[Tiles]:
     return tiles.list_tiles(_describe(call), describe_device(call.hidden_states.device))
 
 
-def grouped_mm(x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None, top_k: int) -> Tensor:
-    if x.dtype == torch.float64:
-        return reference.grouped_mm(x, weight, offsets, order, top_k)
-    rows, (experts, outputs) = x.shape[0] * top_k, weight.values.shape[:2]
-    projection = Projection(weight.format, outputs, x.shape[1], x.element_size())
-    device = describe_device(x.device)
-    tile = tiles.choose_tile(projection, tiles.forward_height(rows, experts, projection, device), device)
-    out = x.new_zeros(rows, outputs)
-    project(x, weight, out, list_tiles(offsets, rows, tile.block_m), tile, order, 0 if order is None else top_k)
-    return out
+def plan_gemm(call: GemmCall) -> Callable[[GemmCall, Tensor], None]:
+    projection = Projection(call.weight.format, call.out_features, call.in_features, call.x.element_size())
+    device = describe_device(call.x.device)
+    height = tiles.forward_height(call.num_rows, call.num_experts, projection, device)
+    tile = tiles.choose_tile(projection, tiles.INVARIANT_HEIGHT if call.batch_invariant else height, device)
+
+    def run(call: GemmCall, out: Tensor) -> None:
+        if call.offsets is not None:
+            out.zero_()
+        table = list_tiles(call.group_offsets(), call.num_rows, tile.block_m)
+        project(call.x, call.weight, out, table, tile, call.order, 0 if call.order is None else call.top_k)
+
+    return run
 
 
 def _describe(call: ExpertsCall) -> Layer:
     first = Projection(call.w1.format, call.w1.values.shape[1], call.hidden_size, call.dtype.itemsize)
     second = Projection(call.w2.format, call.hidden_size, call.intermediate_size, call.dtype.itemsize)
     device = describe_device(call.hidden_states.device)
-    height = tiles.forward_height(call.topk_ids.numel(), max(call.known_experts, 1), second, device)
+    height = tiles.forward_height(call.expected_slots, max(call.known_experts, 1), second, device)
     return Layer(first, second, tiles.INVARIANT_HEIGHT if call.batch_invariant else height)
 
 

@@ -19,7 +19,7 @@ from .tiles import choose_outer_tile
 GATHER_FIRST = 4096
 
 
-def sum_outer_products(
+def wgrad(
     left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
 ) -> Tensor:
     """At most one operand has an order. The kernel calls that one `a`, and transposes its tiles if it is `right`."""

@@ -72,7 +72,7 @@ def project(
         _project,
         table.shape[0] * blocks,
         *(x, x_scale, stack, out, saved, table, dense(order), dense(slot_weights), out.shape[0]),
-        *(layout, activation, settings, tile),
+        *(layout, activation and activation.formula, settings, tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         enable_fp_fusion=False,  # or storing `saved` could change which operations fuse, and so the result's bits

@@ -5,34 +5,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...contract import Routing
 from .. import reference
 from .launch import dense, launch
 
 _LOWEST = tl.constexpr(-(2**31))  # below the rank of every float
 
 
-def route(
-    logits: Tensor,
-    top_k: int,
-    bias: Tensor | None,
-    scoring: str,
-    renormalize: bool,
-    num_groups: int,
-    top_groups: int,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, bias: Tensor | None, routing: Routing, weights: Tensor, ids: Tensor) -> None:
     if logits.dtype == torch.float64:
-        return reference.route(logits, top_k, bias, scoring, renormalize, num_groups, top_groups, scale)
+        return reference.route(logits, bias, routing, weights, ids)
+    top_k, scoring, renormalize, num_groups, top_groups, scale = routing
     tokens, experts = logits.shape
-    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
-    ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
     settings = top_k, scoring == "softmax", renormalize, num_groups, experts // num_groups, top_groups
     num_warps = 1 if experts <= 512 else 8  # one warp reduces without barriers
     launch(_route, tokens, logits.contiguous(), dense(bias), weights, ids, float(scale), *settings, num_warps=num_warps)
-    return weights, ids
 
 
-@triton.jit(do_not_specialize_on_alignment=["logits"])
+@triton.jit(do_not_specialize_on_alignment=["logits", "weights", "ids"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,

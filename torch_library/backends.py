@@ -1,0 +1,31 @@
+"""The table of back ends: the names that an operator's `backend` takes, and what each can do.
+
+`moe_ops/backends/__init__.py` gives the functions that a back end's module offers.
+"""
+
+from typing import NamedTuple
+
+from .checks import check_choice
+
+
+class Backend(NamedTuple):
+    module: str  # within moe_ops.backends
+    device: str | None = None  # the one type of device that it runs on
+    default_on: str | None = None  # the type of device on which "auto" takes it, unless it declines
+    saves_preactivations: bool = True  # which a call that needs gradients asks for
+    batch_invariant: bool = True
+    masked_layout: bool = False  # it reads the counts of `batched_experts` itself, and needs no routing tensors
+
+
+BACKENDS = {
+    "torch": Backend("reference"),
+    "triton": Backend("triton"),
+    "streaming": Backend(
+        "cuda.streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True
+    ),
+    "hopper": Backend("cuda.hopper", "cuda", masked_layout=True),
+}
+
+
+def check_backend(name: str) -> None:
+    check_choice("backend", name, ("auto", *BACKENDS))
