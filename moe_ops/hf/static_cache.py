@@ -1,0 +1,154 @@
+"""The memory in which a captured step keeps keys, values and recurrent states, behind the caller's `DynamicCache`.
+
+generate() goes on holding its own cache. After each step, that cache's tensors become views of this memory, of the
+shapes that they would have had. Whatever replaces them, as beam search does, is copied in before the next step.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    StaticLayer,
+)
+
+
+class _StaticLayer(StaticLayer):
+    """One step's view of a layer. All layers share one position, which spares each of them three launches."""
+
+    def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
+        self.keys = keys
+        self.values = values
+        self.position = position
+        self.is_initialized = True
+        self.is_updated = False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.is_updated = True
+        return self.keys.index_copy_(2, self.position, key_states), self.values.index_copy_(
+            2, self.position, value_states
+        )
+
+    def get_seq_length(self) -> Any:
+        return self.position[0] + 1 if self.is_updated else self.position[0]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+
+class _KeysAndValues:
+    """Position p lies in row p. A sliding window is left to the mask, so that a step has the same shapes throughout."""
+
+    def __init__(self, layer: Any, capacity: int) -> None:
+        self.keys, self.values = (t.new_zeros(*t.shape[:2], capacity, t.shape[3]) for t in (layer.keys, layer.values))
+        for tensor in (self.keys, self.values):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        self.lent: tuple[Tensor | None, Tensor | None] = None, None
+
+    def load(self, layer: Any, length: int) -> None:
+        if layer.keys is not self.lent[0] or layer.values is not self.lent[1]:
+            first = length - layer.keys.shape[2]
+            self.keys[:, :, first:length] = layer.keys
+            self.values[:, :, first:length] = layer.values
+
+    def lend(self, layer: Any, length: int) -> None:
+        first = 0
+        if layer.is_sliding:
+            layer.cumulative_length = length
+            first = max(length - layer.sliding_window + 1, 0)
+        self.lent = self.keys[:, :, first:length], self.values[:, :, first:length]
+        layer.keys, layer.values = self.lent
+
+    def release(self, layer: Any) -> None:
+        layer.keys = layer.keys.clone()
+        layer.values = layer.values.clone()
+
+    def tensors(self) -> list[Tensor]:
+        return [self.keys, self.values]
+
+    def for_step(self, position: Tensor) -> Any:
+        return _StaticLayer(self.keys, self.values, position)
+
+
+class _States:
+    """The states of a convolution or of linear attention, which transformers updates in place already."""
+
+    def __init__(self, layer: Any, capacity: int) -> None:
+        self.layer = copy.deepcopy(layer)
+        self.held = {(kind, index): state for kind, index, state in _states(self.layer)}
+
+    def load(self, layer: Any, length: int) -> None:
+        for kind, index, state in _states(layer):
+            if state is not self.held[kind, index]:
+                self.held[kind, index].copy_(state)
+
+    def lend(self, layer: Any, length: int) -> None:
+        for (kind, index), state in self.held.items():
+            getattr(layer, kind)[index] = state
+
+    def release(self, layer: Any) -> None:
+        for kind, index, state in _states(layer):
+            getattr(layer, kind)[index] = state.clone()
+
+    def tensors(self) -> list[Tensor]:
+        return [state for _, _, state in _states(self.layer)]
+
+    def for_step(self, position: Tensor) -> Any:
+        return self.layer
+
+
+def _states(layer: Any) -> list[tuple[str, int, Tensor]]:
+    kinds = "conv_states", "recurrent_states"
+    return [(kind, index, t) for kind in kinds for index, t in getattr(layer, kind).items() if t is not None]
+
+
+_HOLDERS: dict[type, Any] = {
+    DynamicLayer: _KeysAndValues,
+    DynamicSlidingWindowLayer: _KeysAndValues,
+    LinearAttentionLayer: _States,
+}
+
+
+def can_mirror(cache: Any) -> bool:
+    """Whether `cache` is filled, and holds only what `StaticMemory` knows."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    if any(type(layer) not in _HOLDERS or getattr(layer, "record_past", False) for layer in cache.layers):
+        return False
+    lengths = {layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)}
+    return len(lengths) == 1 and 0 not in lengths
+
+
+class StaticMemory:
+    def __init__(self, cache: Any, capacity: int, device: torch.device) -> None:
+        self.holders = [_HOLDERS[type(layer)](layer, capacity) for layer in cache.layers]
+        self.position = torch.zeros(1, dtype=torch.long, device=device)
+
+    def load(self, cache: Any, length: int) -> None:
+        self.position.fill_(length)
+        for holder, layer in zip(self.holders, cache.layers, strict=True):
+            holder.load(layer, length)
+
+    def lend(self, cache: Any, length: int) -> None:
+        for holder, layer in zip(self.holders, cache.layers, strict=True):
+            holder.lend(layer, length)
+
+    def release(self, cache: Any) -> None:
+        """Give `cache` tensors of its own again, which no later step overwrites."""
+        for holder, layer in zip(self.holders, cache.layers, strict=True):
+            holder.release(layer)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for holder in self.holders for tensor in holder.tensors()]
+
+    def for_step(self) -> Cache:
+        return Cache(layers=[holder.for_step(self.position) for holder in self.holders])
