@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import SoftFileLock
 
 from .contract import ExpertsCall
 
@@ -106,17 +107,19 @@ def read(name: str) -> Settings:
 
 def update(name: str, **changes: Mapping[str, Any]) -> None:
     """Set entries of `backends` and `tiles`, or remove them with None. The file is replaced whole or not at all."""
-    content: dict[str, Any] = {"moe_ops_tuning": VERSION, "device": name}
-    for section, entries in read(name)._asdict().items():
-        content[section] = {key: value for key, value in (entries | dict(changes[section])).items() if value}
     path = path_for(name).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(content, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    # Another run may end between this one's read and its write. A soft lock also holds on network file systems.
+    with SoftFileLock(path.with_name(f".{path.name}.lock"), timeout=60):
+        content: dict[str, Any] = {"moe_ops_tuning": VERSION, "device": name}
+        for section, entries in read(name)._asdict().items():
+            content[section] = {key: value for key, value in (entries | dict(changes[section])).items() if value}
+        try:
+            draft.write_text(json.dumps(content, indent=1) + "\n")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _warn(problem: str) -> None:

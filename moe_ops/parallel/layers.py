@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,19 +14,22 @@ from ..nn import Experts
 from ..quant.tokens import QUANTIZATIONS, quantize_tokens
 from .collectives import same_on_all_ranks, sum_over_ranks
 from .protocols import Batches, ExpertsKernel, Placement, Strategy, Support, Tokens
-from .strategies import AllToAll, Local
+from .shares import Sharded, gather, name_experts
+from .strategies import AllToAll, Batched, Local
 
 _ON_INPUT = "apply_router_weight_on_input"
 _STANDARD_ONLY = (_ON_INPUT, "global_num_experts", "chunk_size")
 
 
-class ExpertParallel(nn.Module):
+class ExpertParallel(Sharded):
     """Each rank holds some of the experts and its own tokens, whose ids are global.
 
-    `placement[r]` lists the global ids of rank r's experts. Without it the ranks compare notes as they build the
-    layer: each holds what its `expert_map` says, or else the next block. `quantize` rounds hidden states to 8 bits
-    before they travel, and `chunk_size` bounds the delivered rows that the experts get at a time.
+    `placement[r]` lists the global ids of rank r's experts. Without it, each holds what its `expert_map` says, or else
+    the next block. Building the layer is a collective call, in which the ranks compare these. `quantize` rounds hidden
+    states to 8 bits before they travel, and `chunk_size` bounds the delivered rows that the experts get at a time.
     """
+
+    ranks_have_own_tokens = True
 
     def __init__(
         self,
@@ -39,25 +42,24 @@ class ExpertParallel(nn.Module):
         chunk_size: int | None = None,
         apply_router_weight_on_input: bool = False,
     ) -> None:
-        super().__init__()
         group = _or_default(group)
-        world_size = 1 if group is None else group.size()
         if strategy is None:
-            strategy = AllToAll() if world_size > 1 else Local()
-        self.experts, self.strategy, self.quantize, self.chunk_size = local_experts, strategy, quantize, chunk_size
-        own_options = getattr(local_experts, "options", {})
-        self.weight_on_input = apply_router_weight_on_input or own_options.get(_ON_INPUT, False)
-        self._check_parts(group)
+            strategy = AllToAll() if group is not None and group.size() > 1 else Local()
+        weight_on_input = apply_router_weight_on_input or getattr(local_experts, "options", {}).get(_ON_INPUT, False)
+        held = _held_ids(local_experts.expert_map) if isinstance(local_experts, Experts) else None
+        given = None if placement is None else [[int(id) for id in ids] for ids in placement]
+        shared = {"placement": given, "strategy": _describe(strategy), "quantize": quantize, _ON_INPUT: weight_on_input}
+        agreed = _agree(_Claim(shared, local_experts.num_experts, held), group)
+        tables = Placement(agreed, group, _device_of(local_experts))
 
-        held = _held_ids(local_experts)
-        if placement is None:
-            placement = _gather_placement(held or local_experts.num_experts, group)
-        tensors = [*self.parameters(), *self.buffers()]
-        self.placement = Placement(placement, group, tensors[0].device if tensors else None)
-        own = self.placement.experts[self.placement.rank]
-        if len(own) != local_experts.num_experts or held not in (None, own):
-            found = held or f"{local_experts.num_experts} experts"
-            raise ValueError(f"placement gives this rank the experts {own}, but local_experts holds {found}")
+        super().__init__(local_experts, name_experts(tables.experts[tables.rank]), group)
+        self.placement = tables
+        self.strategy = strategy
+        self.quantize = quantize
+        self.chunk_size = chunk_size
+        self.weight_on_input = weight_on_input
+        self._check_parts(group)
+        self.register_load_state_dict_post_hook(ExpertParallel._follow_experts)
 
     @property
     def global_num_experts(self) -> int:
@@ -75,6 +77,19 @@ class ExpertParallel(nn.Module):
 
     def extra_repr(self) -> str:
         return f"strategy={self.strategy}, quantize={self.quantize}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        held = _held_ids(state_dict.get(f"{prefix}{self.share_name}.expert_map"))
+        own = self.placement.experts[self.placement.rank]
+        if held not in (None, own):
+            raise ValueError(f"placement gives this rank the experts {own}, but the saved expert_map holds {held}")
+
+    def _follow_experts(self, *_: Any) -> None:
+        """The placement's tables are not saved, so a load with `assign=True` would leave them behind on meta."""
+        device = _device_of(self.experts)
+        if device not in (None, self.placement.owners.device):
+            self.placement.build_tables(device)
 
     def _kernel(self) -> ExpertsKernel:
         return _FusedKernel(self.experts) if isinstance(self.experts, Experts) else self.experts
@@ -114,14 +129,16 @@ class ExpertParallel(nn.Module):
                     raise ValueError(f"{part} does not support {feature}")
 
 
-class TensorParallel(nn.Module):
+class TensorParallel(Sharded):
     """Each rank holds a `tensor_shard` of every expert, and the same tokens. All get the whole layer's output."""
 
+    ranks_have_own_tokens = False
+
     def __init__(self, shard: nn.Module, group: ProcessGroup | None = None) -> None:
-        super().__init__()
         if (group := _or_default(group)) is None:
             raise ValueError("TensorParallel needs a process group, but torch.distributed is not initialised")
-        self.experts, self.group_name = shard, group.group_name
+        super().__init__(shard, f"shard_{group.rank()}_of_{group.size()}", group)
+        self.group_name = group.group_name
         self.global_num_experts = getattr(shard, "global_num_experts", None)
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
@@ -157,17 +174,48 @@ def _or_default(group: ProcessGroup | None) -> ProcessGroup | None:
     return distributed.group.WORLD if group is None else group
 
 
-def _held_ids(experts: Experts | ExpertsKernel) -> list[int] | None:
-    """The global ids of some experts, if they have an `expert_map` that tells."""
-    if not isinstance(experts, Experts) or experts.expert_map is None:
+def _device_of(experts: Experts | ExpertsKernel) -> torch.device | None:
+    tensors = [*experts.parameters(), *experts.buffers()] if isinstance(experts, nn.Module) else []
+    return tensors[0].device if tensors else None
+
+
+def _held_ids(expert_map: Tensor | None) -> list[int] | None:
+    """The global ids that an `expert_map` keeps, in their local order. One on meta is checked when it is loaded."""
+    if expert_map is None or expert_map.is_meta:
         return None
-    return [id for _, id in sorted((local, id) for id, local in enumerate(experts.expert_map.tolist()) if local >= 0)]
+    return [id for _, id in sorted((local, id) for id, local in enumerate(expert_map.tolist()) if local >= 0)]
 
 
-def _gather_placement(own: list[int] | int, group: ProcessGroup | None) -> list[Sequence[int]]:
-    """Every rank's ids, from each one's own ids or its number of experts."""
-    shares: list[Any] = [own] * (1 if group is None else group.size())
-    if len(shares) > 1:
-        distributed.all_gather_object(shares, own, group)
-    ends = itertools.accumulate(share if isinstance(share, int) else len(share) for share in shares)
-    return [range(end - n, end) if isinstance(n, int) else n for n, end in zip(shares, ends, strict=True)]
+def _describe(strategy: Any) -> str:
+    """What decides the sizes of a strategy's messages."""
+    inner = _describe(strategy.strategy) if isinstance(strategy, Batched) else getattr(strategy, "capacity", None)
+    return f"{type(strategy).__name__}({inner or ''})"
+
+
+class _Claim(NamedTuple):
+    """What a rank tells the others as they build a layer."""
+
+    shared: dict[str, Any]  # the arguments that must be the same on all ranks
+    num_experts: int
+    held: list[int] | None
+
+
+def _agree(own: _Claim, group: ProcessGroup | None) -> list[list[int]]:
+    """The placement. Every rank checks every claim, so that all refuse together and none waits for another."""
+    claims = gather(own, group)
+    for rank, claim in enumerate(claims):
+        for name, first in claims[0].shared.items():
+            if claim.shared[name] != first:
+                found = f"{first} on rank 0 and {claim.shared[name]} on rank {rank}"
+                raise ValueError(f"{name} must be the same on all ranks, but is {found}")
+    placement = own.shared["placement"]
+    if placement is None:
+        ends = itertools.accumulate(claim.num_experts for claim in claims)
+        placement = [c.held or list(range(end - c.num_experts, end)) for c, end in zip(claims, ends, strict=True)]
+    if len(placement) != len(claims):
+        raise ValueError(f"placement must have a list for each of {len(claims)} ranks, but has {len(placement)}")
+    for rank, (ids, claim) in enumerate(zip(placement, claims, strict=True)):
+        if len(ids) != claim.num_experts or claim.held not in (None, ids):
+            found = claim.held or f"{claim.num_experts} experts"
+            raise ValueError(f"placement gives rank {rank} the experts {ids}, but its local_experts holds {found}")
+    return placement

@@ -3,7 +3,7 @@
 Tokens --Strategy.prepare--> Tokens or Batches --ExpertsKernel.compute--> rows --Strategy.finalize--> [T, H]
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -79,13 +79,25 @@ class Placement(nn.Module):
         self.group_name = "" if group is None else group.group_name
         if len(experts) != self.world_size:
             raise ValueError(f"placement must have a list for each of {self.world_size} ranks, but has {len(experts)}")
+        self.num_experts = sum(map(len, self.experts))
+        self.num_local_experts = len(self.experts[self.rank])
+        if sorted(id for ids in self.experts for id in ids) != list(range(self.num_experts)):
+            last = self.num_experts - 1
+            raise ValueError(f"placement must name each expert from 0 to {last} once, but is {self.experts}")
+        self.build_tables(device)
+
+    def build_tables(self, device: torch.device | None) -> None:
         homes = sorted((id, rank, local) for rank, ids in enumerate(self.experts) for local, id in enumerate(ids))
-        if [home[0] for home in homes] != list(range(len(homes))):
-            raise ValueError(f"placement must name each expert from 0 to {len(homes) - 1} once, but is {self.experts}")
-        self.num_experts, self.num_local_experts = len(homes), len(experts[self.rank])
         _, owners, indices = torch.tensor(homes, dtype=torch.int32, device=device).T.contiguous()
         self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("expert_map", indices.where(owners == self.rank, -1), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Placement":
+        """The tables are built again wherever they would move, since `to_empty` keeps no values."""
+        moved = fn(self.owners)
+        if moved is not self.owners:
+            self.build_tables(moved.device)
+        return self
 
     def extra_repr(self) -> str:
         return f"rank {self.rank} of {self.world_size} holds {self.num_local_experts} of {self.num_experts} experts"

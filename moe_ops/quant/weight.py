@@ -99,6 +99,9 @@ class QuantizedWeight(nn.Module):
             if saved is not None and (own is None or saved.dtype != own.dtype):
                 held = "has none" if own is None else f"holds {own.dtype}"
                 raise ValueError(f"{prefix}{name} is saved as {saved.dtype}, but this weight {held}")
+            if saved is not None and name != "input_scale" and saved.shape != own.shape:
+                shapes = list(saved.shape), list(own.shape)
+                raise ValueError(f"{prefix}{name} is saved with shape {shapes[0]}, but this weight's is {shapes[1]}")
             if saved is None and own is not None and prefix + "values" in state_dict:
                 raise ValueError(f"the saved weight has no tensor {prefix}{name}, and its values need their own")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -121,6 +124,8 @@ class QuantizedWeight(nn.Module):
 
 
 def _read_header(header: Tensor) -> tuple[str, int]:
+    if header.is_meta:
+        raise ValueError(f"the saved weight's {_HEADER} is on the meta device, but it must keep its values")
     version, *fields = bytes(header.tolist()).decode(errors="replace").split(" ")
     if version != str(LAYOUT_VERSION):
         raise ValueError(f"the weight is saved in layout version {version}; this moe_ops reads {LAYOUT_VERSION}")

@@ -1,9 +1,12 @@
 """The tuning file, and the search that writes it. The search is given made-up times, so nothing here is timed."""
 
+import contextlib
 import json
 import math
 import re
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -156,3 +159,18 @@ def test_tune_writes_a_file_that_later_calls_accept(path, monkeypatch):
 def test_tune_says_that_it_needs_a_gpu():
     with pytest.raises(SystemExit, match="without a GPU"):
         cli.main(["tune", "granite-1b"])
+
+
+def test_runs_that_end_at_once_lose_no_entry(monkeypatch):
+    read, both_have_read = tuning.read, threading.Barrier(2)
+
+    def read_and_wait(name):
+        settings = read(name)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_have_read.wait(0.3)
+        return settings
+
+    monkeypatch.setattr(tuning, "read", read_and_wait)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda key: tuning.update(NAME, backends={key: "triton"}, tiles={}), "ab"))
+    assert read(NAME).backends == {"a": "triton", "b": "triton"}

@@ -105,7 +105,7 @@ def run_defaults_and_placements(rank, world_size):
     torch.testing.assert_close(ExpertParallel(own, placement=placement)(*tokens), whole(*tokens))
     own.expert_map = torch.tensor([placement[rank].index(id) if id in placement[rank] else -1 for id in range(7)])
     torch.testing.assert_close(ExpertParallel(own)(*tokens), whole(*tokens))
-    with pytest.raises(ValueError, match="placement gives this rank"):
+    with pytest.raises(ValueError, match="placement gives rank 0"):
         ExpertParallel(own, placement=placement[::-1])
     with pytest.raises(ValueError, match="Local does not support a group of several ranks"):
         share(whole, rank, world_size, Local())
