@@ -22,18 +22,18 @@ foreach(entry IN LISTS MOE_ARCHITECTURES)
   endif()
 endforeach()
 
-set(portable csrc/streaming/direct.cu csrc/streaming/grouped.cu csrc/sort.cu csrc/batches.cu csrc/combine.cu)
+set(portable csrc/cuda/gemm/gemv/kernel.cu csrc/cuda/gemm/streaming/kernel.cu csrc/cuda/routing/sort.cu csrc/cuda/routing/list_tiles.cu csrc/cuda/routing/combine.cu)
 set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
 pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${portable})
 
 if("90a" IN_LIST MOE_ARCHITECTURES)
-  set(hopper csrc/hopper/bf16.cu csrc/hopper/fp16.cu csrc/hopper/prepare.cu csrc/hopper/outer.cu)
+  set(hopper csrc/cuda/gemm/sm90/bf16.cu csrc/cuda/gemm/sm90/fp16.cu csrc/cuda/routing/prepare_input.cu csrc/cuda/gemm/sm90/wgrad.cu)
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills")
   set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_DEFINITIONS MOE_HOPPER)
   target_sources(_C PRIVATE ${hopper})
 endif()
 
-target_include_directories(_C PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_include_directories(_C PRIVATE csrc ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 target_link_options(_C PRIVATE -s -Wl,--exclude-libs,ALL)  # the static runtime stays apart from torch's
 set_target_properties(_C PROPERTIES

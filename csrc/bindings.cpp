@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "api.h"
+#include "cuda/api.h"
 
 namespace py = pybind11;
 

@@ -1,0 +1,109 @@
+// Pairs of 16-bit floats in a register, loads of a type known only at run time, and the activation functions.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "cuda/api.h"
+
+namespace moe {
+
+using bf16 = __nv_bfloat16;
+constexpr unsigned kAllLanes = ~0u;
+constexpr float kFp8Max = 448.f;
+constexpr float kLeastMaximum = 1e-30f;  // keeps the scale of an all-zero row, and its inverse, finite
+
+template <class T>
+constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
+template <class T>
+using Two = std::conditional_t<kIsBf16<T>, __nv_bfloat162, __half2>;
+
+template <class To, class From>
+__device__ inline To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return reinterpret_cast<const To&>(from);
+}
+
+template <class T>
+__device__ inline uint32_t pack(float low, float high) {
+  if constexpr (kIsBf16<T>) return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  else return bits_as<uint32_t>(__floats2half2_rn(low, high));
+}
+
+template <class T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (kIsBf16<T>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  else return __half22float2(bits_as<__half2>(pair));
+}
+
+template <class T>
+__device__ inline void unpack(uint4 vector, float (&values)[8]) {
+  const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[2 * i] = unpack<T>(pairs[i]).x, values[2 * i + 1] = unpack<T>(pairs[i]).y;
+}
+
+__device__ inline uint32_t pack_fp8(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+// One half of a pair in both halves. The arithmetic that takes the result does this for free.
+template <class T>
+__device__ inline uint32_t spread(uint32_t pair, int half) {
+  const Two<T> two = bits_as<Two<T>>(pair);
+  if constexpr (kIsBf16<T>) return bits_as<uint32_t>(half ? __high2bfloat162(two) : __low2bfloat162(two));
+  else return bits_as<uint32_t>(half ? __high2half2(two) : __low2half2(two));
+}
+
+template <class T>
+__device__ inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  return bits_as<uint32_t>(__hfma2(bits_as<Two<T>>(a), bits_as<Two<T>>(b), bits_as<Two<T>>(c)));
+}
+
+template <class T>
+__device__ inline uint32_t multiply(uint32_t a, uint32_t b) {
+  return bits_as<uint32_t>(__hmul2_rn(bits_as<Two<T>>(a), bits_as<Two<T>>(b)));
+}
+
+// Reading in two steps lets several loads be in flight before the first is needed.
+__device__ inline uint32_t read_bits(Floats floats, size_t index) {
+  if (floats.dtype == DType::kFp32) return __ldcg(static_cast<const uint32_t*>(floats.data) + index);
+  return __ldcg(static_cast<const uint16_t*>(floats.data) + index);
+}
+
+__device__ inline float widen(uint32_t bits, DType dtype) {
+  return dtype == DType::kFp16 ? unpack<half>(bits).x : __uint_as_float(dtype == DType::kBf16 ? bits << 16 : bits);
+}
+
+__device__ inline float read(Floats floats, size_t index) { return widen(read_bits(floats, index), floats.dtype); }
+
+__device__ inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float silu(float gate, float up) {
+  const float half = 0.5f * gate;
+  return fmaf(half, fast_tanh(half), half) * up;
+}
+
+// Comparisons, not fminf, so that a NaN stays one. Past 7 the tanh is 1, and the polynomial must not turn back.
+__device__ inline float gate(const Activation& a, float gate, float up) {
+  gate = gate > a.limit ? a.limit : gate;
+  up = fabsf(up) > a.limit ? copysignf(a.limit, up) : up;
+  const float square = fminf(gate * gate, 49.f), half = 0.5f * gate;
+  return fmaf(half, fast_tanh(gate * fmaf(fmaf(a.c2, square, a.c1), square, a.c0)), half) * (up + a.shift);
+}
+
+__device__ inline float relu2(float x) { return x < 0.f ? 0.f : x * x; }
+
+__host__ __device__ inline bool is_first(const Projection& p) { return p.activation.function != Function::kNone; }
+__host__ __device__ inline bool is_gated(const Projection& p) { return p.activation.function >= Function::kSilu; }
+
+// Whether the gate rows and the up rows are two separate halves of the weights.
+__host__ __device__ inline bool has_halves(const Projection& p) { return is_gated(p) && !p.activation.interleaved; }
+__host__ __device__ inline int output_width(const Projection& p) { return p.w.rows >> is_gated(p); }
+
+}  // namespace moe

@@ -1,0 +1,132 @@
+// Hopper's barriers and asynchronous copies.
+#pragma once
+#include <cuda.h>
+
+#include "cuda/common/shared_memory.cuh"
+
+namespace moe {
+
+// True in one lane of a warp whose lanes all get here. Unlike a test of the lane, this keeps TMA's operands uniform.
+__device__ inline bool is_elected() {
+  uint32_t result;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(result));
+  return result;
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline uint32_t address_in(int rank, const void* shared) {
+  uint32_t result;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address_of(shared)), "r"(rank));
+  return result;
+}
+
+// A barrier in shared memory. Its phases alternate in parity from 0, and it starts as if an odd one had ended.
+struct Barrier {
+  uint64_t state;
+
+  __device__ void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
+  __device__ void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  }
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
+  }
+  __device__ void arrive_expecting_in(int rank, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
+  }
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
+  }
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{.reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra again;}" ::"r"(
+            address_of(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// wgmma reads shared memory through another proxy than the one that cp.async writes it through.
+__device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Writes to another block of the cluster, whose barrier expects the bytes.
+__device__ inline void send(int rank, int& to, int value, Barrier& done) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(address_in(rank, &to)),
+               "r"(value), "r"(address_in(rank, &done))
+               : "memory");
+}
+
+// With `to_both`, the box also lands at the same place in the other block of a cluster of two.
+template <int kRank>
+__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank],
+                                bool to_both = false) {
+#define MOE_COPY(RANK, OPERANDS, ...)                                                                       \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" OPERANDS \
+               ";" ::"r"(address_of(to)),                                                                   \
+               "l"(&map), "r"(address_of(&done)), "r"(at[0]), "r"(at[1]), ##__VA_ARGS__                     \
+               : "memory")
+#define MOE_COPY_BOX(RANK, REST, ...)                                                                     \
+  if constexpr (kRank == RANK) {                                                                          \
+    if (!to_both) MOE_COPY(#RANK "d", " [%0], [%1, {%3, %4" REST "}], [%2]", ##__VA_ARGS__);              \
+    else MOE_COPY(#RANK "d", ".multicast::cluster [%0], [%1, {%3, %4" REST "}], [%2], 3", ##__VA_ARGS__); \
+  }
+  MOE_COPY_BOX(2, "")
+  MOE_COPY_BOX(3, ", %5", "r"(at[2]))
+  MOE_COPY_BOX(4, ", %5, %6", "r"(at[2]), "r"(at[3]))
+  MOE_COPY_BOX(5, ", %5, %6, %7", "r"(at[2]), "r"(at[3]), "r"(at[4]))
+#undef MOE_COPY_BOX
+#undef MOE_COPY
+}
+
+// What lies past the tensor is left out. L2 evicts the rest first.
+__device__ inline void store_box(const CUtensorMap& map, const int (&at)[3], const char* from) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(address_of(from)), "l"(policy)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until this thread's stores have read shared memory.
+__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// The inverse of `load_matrices`.
+template <bool kTransposes>
+__device__ inline void store_matrices(uint32_t row, const uint32_t (&words)[4]) {
+#define MOE_STORE(FORM)                                                                                              \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(words[0]), \
+               "r"(words[1]), "r"(words[2]), "r"(words[3])                                                           \
+               : "memory")
+  if constexpr (kTransposes) MOE_STORE(".trans");
+  else MOE_STORE("");
+#undef MOE_STORE
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
+}  // namespace moe

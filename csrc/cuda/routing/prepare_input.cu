@@ -1,0 +1,103 @@
+// Prepares a projection's input: rounds it to FP8 or INT8, copies it to its slots' places, or both. A warp takes a row
+// when the row has one scale, and otherwise 1,024 of its values.
+#include "cuda/common/rows.cuh"
+
+namespace moe {
+namespace {
+
+constexpr int kWarps = 4, kBatch = 4, kVectorsPerBatch = 32 * kBatch, kVectorsPerGroup = 128 / 8;
+
+template <class T>
+__device__ float largest(uint4 vector, float most) {
+  float values[8];
+  unpack<T>(vector, values);
+  for (float value : values) most = fmaxf(most, fabsf(value));
+  return most;
+}
+
+__device__ float largest_of_lanes(float most, int lanes) {
+  for (int distance = 1; distance < lanes; distance *= 2)
+    most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, distance));
+  return most;
+}
+
+__device__ uint32_t round_pair(float low, float high, bool to_integers) {
+  if (!to_integers) return pack_fp8(low, high);
+  return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40) & 0xffff;
+}
+
+template <class T>
+__device__ uint2 round_vector(uint4 vector, float scale, bool to_integers) {
+  const float inverse = __fdividef(1.f, scale);
+  float values[8];
+  unpack<T>(vector, values);
+  auto pair = [&](int k) { return round_pair(values[k] * inverse, values[k + 1] * inverse, to_integers); };
+  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+template <class T>
+__device__ void prepare_row(const uint4* input, int row, int vectors, bool to_integers, const Prepared& out) {
+  const Scheme scheme = out.scales.scheme;
+  const int lane = threadIdx.x, start = blockIdx.y * kVectorsPerBatch;
+  const int end = scheme == Scheme::kToken ? vectors : min(start + kVectorsPerBatch, vectors);
+  input += size_t(row) * vectors;
+
+  float scale = scheme == Scheme::kStatic ? *out.scales.data : 0.f;
+  if (scheme == Scheme::kToken) {
+    float most = kLeastMaximum;
+#pragma unroll 4
+    for (int i = lane; i < end; i += 32) most = largest<T>(input[i], most);
+    scale = largest_of_lanes(most, 32) / (to_integers ? 127.f : kFp8Max);
+  }
+  for (int first = start; first < end; first += kVectorsPerBatch) {
+    uint4 batch[kBatch];
+    uint2 codes[kBatch];
+    float scales[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) batch[j] = first + 32 * j + lane < end ? input[first + 32 * j + lane] : uint4{};
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      if (scheme == Scheme::kGroup)
+        scale = largest_of_lanes(largest<T>(batch[j], kLeastMaximum), kVectorsPerGroup) * (1.f / kFp8Max);
+      if (scheme != Scheme::kNone) scales[j] = scale, codes[j] = round_vector<T>(batch[j], scale, to_integers);
+    }
+    if (out.places) wait_for_previous_kernel();
+    for (int pick = 0; pick < (out.places ? out.top_k : 1); ++pick) {
+      const int64_t to = out.places ? __ldcg(out.places + row * out.top_k + pick) : row;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int i = first + 32 * j + lane;
+        if (to < 0 || i >= end) break;
+        if (scheme == Scheme::kNone) reinterpret_cast<uint4*>(out.rows)[to * vectors + i] = batch[j];
+        else reinterpret_cast<uint2*>(out.rows)[to * vectors + i] = codes[j];
+        if (scheme == Scheme::kGroup ? i % kVectorsPerGroup == 0 : scheme == Scheme::kToken && i == 0)
+          out.scales.data[to * out.scales.row_stride + size_t(i / kVectorsPerGroup) * out.scales.group_stride] =
+              scales[j];
+      }
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(32 * kWarps)
+    prepare_kernel(const uint4* input, int vectors, bool to_integers, Prepared out, bool follows_sort) {
+  if (!follows_sort) wait_for_previous_kernel();  // of what is read here, the sort writes only the places
+  let_next_kernel_start();
+  const int count = count_of(out.batches, blockIdx.z), first_row = blockIdx.z * out.batches.capacity;
+  for (int i = blockIdx.x * kWarps + threadIdx.y; i < count; i += gridDim.x * kWarps)
+    prepare_row<T>(input, first_row + i, vectors, to_integers, out);
+  if (follows_sort && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_previous_kernel();
+}
+
+}  // namespace
+
+void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue) {
+  const auto kernel = input.dtype == DType::kBf16 ? prepare_kernel<bf16> : prepare_kernel<half>;
+  const dim3 grid(ceil_div(output.usual_count, kWarps),
+                  output.scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch),
+                  output.batches.experts);
+  launch(kernel, grid, dim3(32, kWarps), 0, queue, static_cast<const uint4*>(input.data), columns / 8,
+         kind == Kind::kInt8, output, follows_sort);
+}
+
+}  // namespace moe
