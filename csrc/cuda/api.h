@@ -13,9 +13,9 @@ enum class DType { kBf16, kFp16, kFp32 };
 enum class Kind { kDense, kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
 enum class Function { kNone, kRelu2, kSilu, kGate };
 
-struct Queue {
-  cudaStream_t stream;
-  bool overlaps;  // whether a kernel may start before the one ahead of it has ended
+struct Stream {
+  cudaStream_t handle;
+  bool uses_pdl;  // whether a kernel may start before the one ahead of it has ended
 };
 
 struct Floats {
@@ -23,15 +23,15 @@ struct Floats {
   DType dtype;
 };
 
-constexpr int kBlockRows = 128;  // of block FP8
+constexpr int kFp8Block = 128;  // of block FP8
 
 struct Weights {
   Kind kind;
-  int experts, rows, columns;
-  int64_t expert_bytes;
-  uint32_t row_bytes;
-  int groups, group_shift;  // input k is in group k >> group_shift
-  DType scale_dtype;        // of the integer formats' group scales
+  int num_experts, n, k;
+  int64_t expert_stride;
+  uint32_t row_stride;
+  int num_groups, group_shift;  // input k is in group k >> group_shift
+  DType scale_dtype;            // of the integer formats' group scales
   const char* values;
   const char* group_scales;  // [experts, groups, rows]; in block FP8 [experts, row blocks, groups]
   const char* zeros;         // [experts, groups, rows]
@@ -48,7 +48,7 @@ struct Activation {
 };
 
 // The first projection has an activation and gathers its input by token. The second has none.
-struct Projection {
+struct Gemm {
   Weights w;
   Activation activation;
   DType dtype;
@@ -57,7 +57,7 @@ struct Projection {
   char* output;
 };
 
-struct Slots {
+struct TopK {
   int tokens, top_k, experts, mapped_experts;
   bool wide_ids;  // int64
   const int* ids;
@@ -66,42 +66,42 @@ struct Slots {
 };
 
 // Rows that come grouped by expert, in place of slots. Without `counts`, every batch is full.
-struct Batches {
+struct MaskedRows {
   int experts, capacity;
   bool wide_counts;  // int64
   const void* counts;
 };
 
 // An expert's places. A tile is up to `capacity` of them, and the run is listed once for each of its tiles.
-struct alignas(16) Run {
-  int expert, first_tile, first_place, count;
+struct alignas(16) ExpertRows {
+  int expert, first_tile, first_row, count;
 };
 
 // A capacity of 256 has two Hopper blocks divide each tile, and load its weights once for both.
 // Up to 32 slots can do without a sort. The pointers are then null, and a place is its slot.
-struct Sorted {
-  int capacity, max_tiles;  // the capacity is a power of two
-  Run* runs;                // [max_tiles]; a count of 0 follows the last
-  int* tickets;             // a counter for each projection
-  int* finished;            // by expert: a counter of the first projection's stored tiles
-  int* places;              // by slot; -1 if skipped
-  int* slots;               // by place
-  int* tokens;              // by place
-  float* weights;           // by place
+struct TileTable {
+  int block_m, max_tiles;  // the capacity is a power of two
+  ExpertRows* tiles;       // [max_tiles]; a count of 0 follows the last
+  int* work_counters;      // a counter for each projection
+  int* finished_tiles;     // by expert: a counter of the first projection's stored tiles
+  int* pair_to_row;        // by slot; -1 if skipped
+  int* row_to_pair;        // by place
+  int* row_to_token;       // by place
+  float* row_weights;      // by place
 };
 
-enum class Scheme { kNone, kStatic, kToken, kGroup };
+enum class Scaling { kNone, kStatic, kToken, kGroup };
 
 // The scales of activations that are held in 8 bits.
 struct Scales {
-  Scheme scheme;
+  Scaling scaling;
   int row_stride, group_stride;
   float* data;
 };
 
 // A projection's input, in 8 bits if it has scales. With `places`, a token's row goes to those of all its slots.
 struct Prepared {
-  Batches batches;  // tokens are one full batch
+  MaskedRows batches;  // tokens are one full batch
   int usual_count, top_k;
   const int* places;
   char* rows;
@@ -116,7 +116,7 @@ struct GroupedPlan {
   int most_shared_bytes;
 };
 
-struct HopperPlan {
+struct HopperLaunch {
   int blocks;
   int places;          // rows of the input if it has one for each place, or 0 if it has one for each token
   int awaited_strips;  // of the first projection, if that is the previous kernel
@@ -126,7 +126,7 @@ struct HopperPlan {
 };
 
 // out[e] = the sum over an expert's places i of outer(a[order[i] / top_k], b[i]), or its transpose.
-struct OuterProducts {
+struct Wgrad {
   DType dtype;
   int experts, places, a_columns, b_columns, top_k;
   bool transposes;
@@ -140,17 +140,17 @@ struct OuterProducts {
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
 constexpr int kMostShares = 32;
-void sort(Slots slots, Sorted sorted, int* shares, Queue queue);  // `shares` is scratch for [kMostShares, experts]
-void list_batches(Batches batches, Sorted sorted, Queue queue);
-void clear_padding(Batches batches, int columns, char* out, Queue queue);  // as a call's last kernel
-void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue);
+void sort(TopK slots, TileTable table, int* shares, Stream stream);  // `shares` is scratch for [kMostShares, experts]
+void list_batches(MaskedRows batches, TileTable table, Stream stream);
+void clear_padding(MaskedRows batches, int columns, char* out, Stream stream);  // as a call's last kernel
+void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Stream stream);
 // `discards` drops `y` from L2 once it is read. Its rows must then be whole lines of 128 bytes.
-void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, bool discards, char* out,
-             Queue queue);
+void combine(Floats y, int columns, TopK slots, const int* places, bool weighted, bool discards, char* out,
+             Stream stream);
 
-void stream_direct(Projection projection, Slots slots, int span, Queue queue);  // a warp takes `span` inputs
-void stream_grouped(Projection projection, Slots slots, Sorted sorted, GroupedPlan plan, Queue queue);
-void hopper_project(Projection projection, Sorted sorted, HopperPlan plan, Queue queue);
-void sum_outer_products(OuterProducts products, int blocks, Queue queue);
+void stream_direct(Gemm projection, TopK slots, int span, Stream stream);  // a warp takes `span` inputs
+void stream_grouped(Gemm projection, TopK slots, TileTable table, GroupedPlan plan, Stream stream);
+void hopper_project(Gemm projection, TileTable table, HopperLaunch plan, Stream stream);
+void sum_outer_products(Wgrad products, int blocks, Stream stream);
 
 }  // namespace moe

@@ -171,8 +171,8 @@ void with_format(const Weights& w, Use use) {
 }
 
 template <class Use>
-void with_format(const Projection& p, Use use) {
-  p.dtype == DType::kBf16 ? with_format<bf16>(p.w, use) : with_format<half>(p.w, use);
+void with_format(const Gemm& gemm, Use use) {
+  gemm.dtype == DType::kBf16 ? with_format<bf16>(gemm.w, use) : with_format<half>(gemm.w, use);
 }
 
 }  // namespace moe

@@ -13,13 +13,13 @@
 
 namespace moe {
 
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ inline void let_next_kernel_start() {
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -42,14 +42,14 @@ struct Grid {
 };
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, dim3 block, int shared_bytes, Queue queue,
+void launch(void (*kernel)(Parameters...), Grid grid, dim3 block, int shared_bytes, Stream stream,
             const Arguments&... arguments) {
   cudaLaunchAttribute options[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                    {cudaLaunchAttributeClusterDimension}};
-  options[0].val.programmaticStreamSerializationAllowed = queue.overlaps;
+  options[0].val.programmaticStreamSerializationAllowed = stream.uses_pdl;
   options[1].val.clusterDim = {grid.cluster, 1, 1};
-  const unsigned used = grid.cluster > 1 ? 2 : queue.overlaps;
-  const cudaLaunchConfig_t config{grid.blocks, block, size_t(shared_bytes), queue.stream, options, used};
+  const unsigned used = grid.cluster > 1 ? 2 : stream.uses_pdl;
+  const cudaLaunchConfig_t config{grid.blocks, block, size_t(shared_bytes), stream.handle, options, used};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

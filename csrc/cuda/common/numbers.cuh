@@ -99,11 +99,11 @@ __device__ inline float gate(const Activation& a, float gate, float up) {
 
 __device__ inline float relu2(float x) { return x < 0.f ? 0.f : x * x; }
 
-__host__ __device__ inline bool is_first(const Projection& p) { return p.activation.function != Function::kNone; }
-__host__ __device__ inline bool is_gated(const Projection& p) { return p.activation.function >= Function::kSilu; }
+__host__ __device__ inline bool is_first(const Gemm& gemm) { return gemm.activation.function != Function::kNone; }
+__host__ __device__ inline bool is_gated(const Gemm& gemm) { return gemm.activation.function >= Function::kSilu; }
 
 // Whether the gate rows and the up rows are two separate halves of the weights.
-__host__ __device__ inline bool has_halves(const Projection& p) { return is_gated(p) && !p.activation.interleaved; }
-__host__ __device__ inline int output_width(const Projection& p) { return p.w.rows >> is_gated(p); }
+__host__ __device__ inline bool has_halves(const Gemm& gemm) { return is_gated(gemm) && !gemm.activation.interleaved; }
+__host__ __device__ inline int output_width(const Gemm& gemm) { return gemm.w.n >> is_gated(gemm); }
 
 }  // namespace moe

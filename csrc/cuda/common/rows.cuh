@@ -6,23 +6,23 @@
 namespace moe {
 
 // The id as the caller gave it. One that does not fit 32 bits becomes -1, and does not wrap to another expert.
-__device__ inline int id_of(const Slots& s, int slot) {
+__device__ inline int id_of(const TopK& s, int slot) {
   const int* id = s.ids + (size_t(slot) << s.wide_ids);
   const int low = __ldcg(id), high = s.wide_ids ? __ldcg(id + 1) : 0;
   return high ? -1 : low;
 }
 
 // The index into the weights, or -1 to skip the slot.
-__device__ inline int expert_of(const Slots& s, int id) {
+__device__ inline int expert_of(const TopK& s, int id) {
   if (s.expert_map) id = unsigned(id) < unsigned(s.mapped_experts) ? __ldcg(s.expert_map + id) : -1;
   return unsigned(id) < unsigned(s.experts) ? id : -1;
 }
 
-__device__ inline Run run_of(const Sorted& sorted, int tile) {
-  return bits_as<Run>(__ldcg(reinterpret_cast<const int4*>(sorted.runs) + tile));
+__device__ inline ExpertRows rows_of_tile(const TileTable& table, int tile) {
+  return bits_as<ExpertRows>(__ldcg(reinterpret_cast<const int4*>(table.tiles) + tile));
 }
 
-__device__ inline int count_of(const Batches& b, int expert) {
+__device__ inline int count_of(const MaskedRows& b, int expert) {
   if (!b.counts) return b.capacity;
   const long long count = b.wide_counts ? __ldcg(static_cast<const long long*>(b.counts) + expert)
                                         : __ldcg(static_cast<const int*>(b.counts) + expert);

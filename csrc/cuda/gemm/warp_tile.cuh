@@ -10,7 +10,7 @@ constexpr int kStripRows = 16;
 struct Strips {
   unsigned apart, halves_apart;  // in rows
 
-  static Strips of(const Projection& p) { return has_halves(p) ? Strips{8, p.w.rows / 2u} : Strips{kStripRows, 8}; }
+  static Strips of(const Gemm& gemm) { return has_halves(gemm) ? Strips{8, gemm.w.n / 2u} : Strips{kStripRows, 8}; }
   __device__ unsigned row(unsigned strip, unsigned i) const { return strip * apart + i % 8 + i / 8 * halves_apart; }
 };
 

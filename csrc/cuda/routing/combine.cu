@@ -15,8 +15,8 @@ __device__ void discard_line(const void* line) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const uint4* y, int vectors, Slots s, const int* places, bool weighted, bool discards, uint4* out) {
-  let_next_kernel_start();
+    combine_kernel(const uint4* y, int vectors, TopK s, const int* places, bool weighted, bool discards, uint4* out) {
+  pdl_launch_dependents();
   // The last tokens come first: each expert wrote their rows last, so they are the likeliest to be in L2 still.
   const int token = s.tokens - 1 - blockIdx.x, column = min(blockIdx.y * kThreads + threadIdx.x, vectors - 1);
   const int lane = threadIdx.x % 32;
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
     const bool is_slot = lane < kBatch && first + lane < s.top_k;
     const int own_place = !is_slot ? -1 : places ? __ldcg(places + slot) : expert_of(s, id_of(s, slot)) < 0 ? -1 : slot;
     const float own_weight = is_slot && weighted ? read(s.weights, slot) : 1.f;
-    if (first == 0) wait_for_previous_kernel();
+    if (first == 0) pdl_wait();
     uint4 rows[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
@@ -55,10 +55,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void combine(Floats y, int columns, Slots slots, const int* places, bool weighted, bool discards, char* out,
-             Queue queue) {
+void combine(Floats y, int columns, TopK slots, const int* places, bool weighted, bool discards, char* out,
+             Stream stream) {
   const auto kernel = y.dtype == DType::kBf16 ? combine_kernel<bf16> : combine_kernel<half>;
-  launch(kernel, dim3(slots.tokens, ceil_div(columns / 8, kThreads)), kThreads, 0, queue,
+  launch(kernel, dim3(slots.tokens, ceil_div(columns / 8, kThreads)), kThreads, 0, stream,
          static_cast<const uint4*>(y.data), columns / 8, slots, places, weighted, discards,
          reinterpret_cast<uint4*>(out));
 }

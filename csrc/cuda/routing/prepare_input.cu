@@ -37,13 +37,13 @@ __device__ uint2 round_vector(uint4 vector, float scale, bool to_integers) {
 
 template <class T>
 __device__ void prepare_row(const uint4* input, int row, int vectors, bool to_integers, const Prepared& out) {
-  const Scheme scheme = out.scales.scheme;
+  const Scaling scheme = out.scales.scaling;
   const int lane = threadIdx.x, start = blockIdx.y * kVectorsPerBatch;
-  const int end = scheme == Scheme::kToken ? vectors : min(start + kVectorsPerBatch, vectors);
+  const int end = scheme == Scaling::kToken ? vectors : min(start + kVectorsPerBatch, vectors);
   input += size_t(row) * vectors;
 
-  float scale = scheme == Scheme::kStatic ? *out.scales.data : 0.f;
-  if (scheme == Scheme::kToken) {
+  float scale = scheme == Scaling::kStatic ? *out.scales.data : 0.f;
+  if (scheme == Scaling::kToken) {
     float most = kLeastMaximum;
 #pragma unroll 4
     for (int i = lane; i < end; i += 32) most = largest<T>(input[i], most);
@@ -57,20 +57,20 @@ __device__ void prepare_row(const uint4* input, int row, int vectors, bool to_in
     for (int j = 0; j < kBatch; ++j) batch[j] = first + 32 * j + lane < end ? input[first + 32 * j + lane] : uint4{};
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (scheme == Scheme::kGroup)
+      if (scheme == Scaling::kGroup)
         scale = largest_of_lanes(largest<T>(batch[j], kLeastMaximum), kVectorsPerGroup) * (1.f / kFp8Max);
-      if (scheme != Scheme::kNone) scales[j] = scale, codes[j] = round_vector<T>(batch[j], scale, to_integers);
+      if (scheme != Scaling::kNone) scales[j] = scale, codes[j] = round_vector<T>(batch[j], scale, to_integers);
     }
-    if (out.places) wait_for_previous_kernel();
+    if (out.places) pdl_wait();
     for (int pick = 0; pick < (out.places ? out.top_k : 1); ++pick) {
       const int64_t to = out.places ? __ldcg(out.places + row * out.top_k + pick) : row;
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const int i = first + 32 * j + lane;
         if (to < 0 || i >= end) break;
-        if (scheme == Scheme::kNone) reinterpret_cast<uint4*>(out.rows)[to * vectors + i] = batch[j];
+        if (scheme == Scaling::kNone) reinterpret_cast<uint4*>(out.rows)[to * vectors + i] = batch[j];
         else reinterpret_cast<uint2*>(out.rows)[to * vectors + i] = codes[j];
-        if (scheme == Scheme::kGroup ? i % kVectorsPerGroup == 0 : scheme == Scheme::kToken && i == 0)
+        if (scheme == Scaling::kGroup ? i % kVectorsPerGroup == 0 : scheme == Scaling::kToken && i == 0)
           out.scales.data[to * out.scales.row_stride + size_t(i / kVectorsPerGroup) * out.scales.group_stride] =
               scales[j];
       }
@@ -81,22 +81,22 @@ __device__ void prepare_row(const uint4* input, int row, int vectors, bool to_in
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
     prepare_kernel(const uint4* input, int vectors, bool to_integers, Prepared out, bool follows_sort) {
-  if (!follows_sort) wait_for_previous_kernel();  // of what is read here, the sort writes only the places
-  let_next_kernel_start();
+  if (!follows_sort) pdl_wait();  // of what is read here, the sort writes only the places
+  pdl_launch_dependents();
   const int count = count_of(out.batches, blockIdx.z), first_row = blockIdx.z * out.batches.capacity;
   for (int i = blockIdx.x * kWarps + threadIdx.y; i < count; i += gridDim.x * kWarps)
     prepare_row<T>(input, first_row + i, vectors, to_integers, out);
-  if (follows_sort && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_previous_kernel();
+  if (follows_sort && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) pdl_wait();
 }
 
 }  // namespace
 
-void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Queue queue) {
+void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Stream stream) {
   const auto kernel = input.dtype == DType::kBf16 ? prepare_kernel<bf16> : prepare_kernel<half>;
   const dim3 grid(ceil_div(output.usual_count, kWarps),
-                  output.scales.scheme == Scheme::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch),
+                  output.scales.scaling == Scaling::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch),
                   output.batches.experts);
-  launch(kernel, grid, dim3(32, kWarps), 0, queue, static_cast<const uint4*>(input.data), columns / 8,
+  launch(kernel, grid, dim3(32, kWarps), 0, stream, static_cast<const uint4*>(input.data), columns / 8,
          kind == Kind::kInt8, output, follows_sort);
 }
 

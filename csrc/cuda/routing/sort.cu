@@ -37,7 +37,7 @@ __device__ int2 sum_before(int2 value) {
 }
 
 // Slots before `middle` go into counts[expert], and the others into counts[experts + expert].
-__device__ void count_slots(const Slots& s, int begin, int middle, int end, int* counts) {
+__device__ void count_slots(const TopK& s, int begin, int middle, int end, int* counts) {
   for (int start = begin + threadIdx.x; start < end; start += kBatch * blockDim.x) {
     int ids[kBatch];
 #pragma unroll
@@ -55,11 +55,11 @@ extern __shared__ int counts[];
 __device__ void start_counting(int counters) {
   for (int i = threadIdx.x; i < counters; i += blockDim.x) counts[i] = 0;
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
-__global__ void __launch_bounds__(kMaxThreads) count_kernel(Slots s, int* shares, int share) {
+__global__ void __launch_bounds__(kMaxThreads) count_kernel(TopK s, int* shares, int share) {
   start_counting(s.experts);
   const int first = blockIdx.x * share, end = min(first + share, s.tokens * s.top_k);
   count_slots(s, first, end, end, counts);
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kMaxThreads) count_kernel(Slots s, int* shares
   for (int i = threadIdx.x; i < s.experts; i += blockDim.x) shares[blockIdx.x * s.experts + i] = counts[i];
 }
 
-__global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorted, const int* shares, int share) {
+__global__ void __launch_bounds__(kMaxThreads) sort_kernel(TopK s, TileTable table, const int* shares, int share) {
   __shared__ int used_tiles;
   const int slots = s.tokens * s.top_k, first = blockIdx.x * share, threads = blockDim.x;
   start_counting(2 * s.experts);
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
   __syncthreads();
 
   const int each = ceil_div(s.experts, threads), low = threadIdx.x * each, high = min(low + each, s.experts);
-  auto tiles_of = [&](int count) { return count + sorted.capacity - 1 >> __ffs(sorted.capacity) - 1; };
+  auto tiles_of = [&](int count) { return count + table.block_m - 1 >> __ffs(table.block_m) - 1; };
   int2 own{};  // places and tiles
   for (int expert = low; expert < high; ++expert) {
     const int count = counts[expert] + counts[s.experts + expert];
@@ -91,40 +91,40 @@ __global__ void __launch_bounds__(kMaxThreads) sort_kernel(Slots s, Sorted sorte
   }
   int2 next = sum_before(own);
   for (int expert = low; expert < high; ++expert) {
-    const Run run{expert, next.y, next.x, counts[expert] + counts[s.experts + expert]};
+    const ExpertRows run{expert, next.y, next.x, counts[expert] + counts[s.experts + expert]};
     counts[expert] += next.x;
     next.x += run.count, next.y += tiles_of(run.count);
     if (blockIdx.x == 0)
-      for (int tile = run.first_tile; tile < next.y; ++tile) sorted.runs[tile] = run;
+      for (int tile = run.first_tile; tile < next.y; ++tile) table.tiles[tile] = run;
   }
   if (threadIdx.x == threads - 1) used_tiles = next.y;
   __syncthreads();
   if (blockIdx.x == 0) {
-    for (int tile = used_tiles + threadIdx.x; tile < sorted.max_tiles; tile += threads) sorted.runs[tile] = {};
-    if (threadIdx.x < 2) sorted.tickets[threadIdx.x] = 0;
-    for (int expert = low; expert < high; ++expert) sorted.finished[expert] = 0;
+    for (int tile = used_tiles + threadIdx.x; tile < table.max_tiles; tile += threads) table.tiles[tile] = {};
+    if (threadIdx.x < 2) table.work_counters[threadIdx.x] = 0;
+    for (int expert = low; expert < high; ++expert) table.finished_tiles[expert] = 0;
   }
 
   while (slot < end) {
     const int expert = expert_of(s, id), place = expert < 0 ? -1 : atomicAdd(counts + expert, 1);
-    sorted.places[slot] = place;
+    table.pair_to_row[slot] = place;
     if (place >= 0)
-      sorted.slots[place] = slot, sorted.tokens[place] = slot / s.top_k,
-      sorted.weights[place] = widen(weight, s.weights.dtype);
+      table.row_to_pair[place] = slot, table.row_to_token[place] = slot / s.top_k,
+      table.row_weights[place] = widen(weight, s.weights.dtype);
     if ((slot += threads) < end) id = id_of(s, slot), weight = read_bits(s.weights, slot);
   }
 }
 
 }  // namespace
 
-void sort(Slots slots, Sorted sorted, int* shares, Queue queue) {
+void sort(TopK slots, TileTable table, int* shares, Stream stream) {
   const int count = slots.tokens * slots.top_k, bytes = 2 * slots.experts * sizeof(int);
   const int threads = std::clamp(ceil_div(count, 4 * 32) * 32, 128, kMaxThreads);
   const int blocks = std::min(ceil_div(count, std::min(threads, kLeastShare)), kMostShares),
             share = ceil_div(count, blocks);
   if (count <= kBatch * kMaxThreads) shares = nullptr;
-  if (shares) launch(count_kernel, blocks, threads, bytes, queue, slots, shares, share);
-  launch(sort_kernel, blocks, threads, bytes, queue, slots, sorted, shares, share);
+  if (shares) launch(count_kernel, blocks, threads, bytes, stream, slots, shares, share);
+  launch(sort_kernel, blocks, threads, bytes, stream, slots, table, shares, share);
 }
 
 int compiled_architecture() {

@@ -10,8 +10,8 @@ namespace moe::streaming {
 namespace {
 
 struct Job {
-  Projection p;
-  Slots slots;
+  Gemm gemm;
+  TopK slots;
   Strips strips;
   int span;                             // the inputs of a warp
   unsigned expert_scales, group_apart;  // as Batch counts them
@@ -21,23 +21,23 @@ struct Job {
 template <class Format, int kUnits, bool kLoops>
 __device__ inline float multiply_span(const Job& job, unsigned strip, unsigned slot, unsigned source) {
   using Work = Batch<Format, kUnits>;
-  const Projection& p = job.p;
-  const Weights& w = p.w;
+  const Gemm& gemm = job.gemm;
+  const Weights& w = gemm.w;
   const unsigned lane = lane_id(), row = job.strips.row(strip, lane / 4 * 2);
   unsigned k = threadIdx.y * job.span;
-  const unsigned end = min(k + job.span, w.columns);
-  const char* values = row_at(w.values + (k / Work::kChunkInputs + lane % 4) * 16, row, w.row_bytes);
-  const char* input = row_at(p.input + 2 * (k + Work::own_input()), source, 2 * w.columns);
+  const unsigned end = min(k + job.span, w.k);
+  const char* values = row_at(w.values + (k / Work::kChunkInputs + lane % 4) * 16, row, w.row_stride);
+  const char* input = row_at(gemm.input + 2 * (k + Work::own_input()), source, 2 * w.k);
 
-  if (is_first(p)) wait_for_previous_kernel();
-  if (!kLoops) let_next_kernel_start();
+  if (is_first(gemm)) pdl_wait();
+  if (!kLoops) pdl_launch_dependents();
   const int expert = expert_of(job.slots, id_of(job.slots, slot));
-  if (expert < 0) return wait_for_previous_kernel(), 0.f;  // `out` may be the first projection's input
+  if (expert < 0) return pdl_wait(), 0.f;  // `out` may be the first projection's input
 
-  const unsigned index = expert * unsigned(w.rows) + row + lane % 2;
+  const unsigned index = expert * unsigned(w.n) + row + lane % 2;
   const unsigned first_scale =
-      expert * job.expert_scales + (Format::kHasBlocks ? row / kBlockRows * w.groups : row / 2);
-  values += unsigned(expert) * w.expert_bytes;
+      expert * job.expert_scales + (Format::kHasBlocks ? row / kFp8Block * w.num_groups : row / 2);
+  values += unsigned(expert) * w.expert_stride;
   uint32_t weight = 0, bias = 0;
   float scale = 1.f;
   float2 sums{};
@@ -46,27 +46,27 @@ __device__ inline float multiply_span(const Job& job, unsigned strip, unsigned s
     Work batch{w, min(int(end - k), Work::kInputs)};
     batch.load_codes(values);
     if (Format::kScaleBytes) batch.load_factors(k, first_scale, job.group_apart);
-    if (p.weighted) weight = read_bits(job.slots.weights, slot);
+    if (gemm.weighted) weight = read_bits(job.slots.weights, slot);
     if (Format::kBits < 16 && w.row_scales) scale = __ldcg(w.row_scales + index);
     if (w.bias.data && threadIdx.y == 0) bias = read_bits(w.bias, index);
-    if (!is_first(p)) wait_for_previous_kernel();
+    if (!is_first(gemm)) pdl_wait();
     batch.load_inputs(input);
-    if (kLoops) let_next_kernel_start();
+    if (kLoops) pdl_launch_dependents();
     batch.multiply(sums);
     k += Work::kInputs, values += Work::kBytes, input += 2 * Work::kInputs;
   } while (kLoops && k < end);
 
   float sum = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(kAllLanes, lane % 2 ? sums.x : sums.y, 1);
   sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  const float factor = p.weighted ? widen(weight, job.slots.weights.dtype) : 1.f, offset = widen(bias, w.bias.dtype);
-  return fmaf(sum * Format::kSumScale * factor, scale, is_first(p) ? offset : offset * factor);
+  const float factor = gemm.weighted ? widen(weight, job.slots.weights.dtype) : 1.f, offset = widen(bias, w.bias.dtype);
+  return fmaf(sum * Format::kSumScale * factor, scale, is_first(gemm) ? offset : offset * factor);
 }
 
 // Output i, where lane r holds row r of the strip.
-__device__ inline float activate(const Projection& p, float sum, unsigned i) {
-  if (!is_gated(p)) return is_first(p) ? relu2(sum) : sum;
-  const unsigned of_gate = has_halves(p) ? i : 2 * i, of_up = of_gate + (has_halves(p) ? 8 : 1);
-  return gate(p.activation, __shfl_sync(kAllLanes, sum, of_gate), __shfl_sync(kAllLanes, sum, of_up));
+__device__ inline float activate(const Gemm& gemm, float sum, unsigned i) {
+  if (!is_gated(gemm)) return is_first(gemm) ? relu2(sum) : sum;
+  const unsigned of_gate = has_halves(gemm) ? i : 2 * i, of_up = of_gate + (has_halves(gemm) ? 8 : 1);
+  return gate(gemm.activation, __shfl_sync(kAllLanes, sum, of_gate), __shfl_sync(kAllLanes, sum, of_up));
 }
 
 // How many warps a multiprocessor has registers for, if the kernel is not to spill.
@@ -84,10 +84,10 @@ __global__ void __launch_bounds__(32 * most_warps<Format, kUnits, kLoops>())
   using T = typename Format::T;
   if constexpr (is_compiled<T>()) {
     __shared__ float parts[32][kStripRows];
-    const Projection& p = job.p;
+    const Gemm& gemm = job.gemm;
     const unsigned lane = lane_id(), warp = threadIdx.z * blockDim.y + threadIdx.y, strip = blockIdx.z;
     const unsigned token = blockIdx.y, slot = token * job.slots.top_k + blockIdx.x + threadIdx.z;
-    const float part = multiply_span<Format, kUnits, kLoops>(job, strip, slot, is_first(p) ? token : slot);
+    const float part = multiply_span<Format, kUnits, kLoops>(job, strip, slot, is_first(gemm) ? token : slot);
     if (lane % 4 < 2) parts[warp][lane / 4 * 2 + lane % 2] = part;
     __syncthreads();
     if (warp > 0) return;
@@ -98,31 +98,30 @@ __global__ void __launch_bounds__(32 * most_warps<Format, kUnits, kLoops>())
       const unsigned other = i + lane / kStripRows;
       if (other < blockDim.y * blockDim.z) sum += parts[other][lane % kStripRows];
     }
-    const T result = activate(p, sum + __shfl_xor_sync(kAllLanes, sum, kStripRows), lane);
-    const unsigned outputs = kStripRows >> is_gated(p);
-    T* row = reinterpret_cast<T*>(row_at(p.output, is_first(p) ? slot : token, 2 * output_width(p)));
+    const T result = activate(gemm, sum + __shfl_xor_sync(kAllLanes, sum, kStripRows), lane);
+    const unsigned outputs = kStripRows >> is_gated(gemm);
+    T* row = reinterpret_cast<T*>(row_at(gemm.output, is_first(gemm) ? slot : token, 2 * output_width(gemm)));
     if (lane < outputs) row[strip * outputs + lane] = result;
   }
 }
 
 template <class Format>
-void project(const Projection& p, const Slots& slots, int span, Queue queue) {
-  const Weights& w = p.w;
-  Job job{p, slots, Strips::of(p), span};
-  job.group_apart = Format::kHasBlocks ? 1 : w.rows / 2;
-  job.expert_scales = w.groups * (Format::kHasBlocks ? ceil_div(w.rows, kBlockRows) : job.group_apart);
-  const int together = is_first(p) ? 1 : slots.top_k;
-  const dim3 grid(slots.top_k / together, slots.tokens, w.rows / kStripRows),
-      block(32, ceil_div(w.columns, job.span), together);
+void project(const Gemm& gemm, const TopK& slots, int span, Stream stream) {
+  const Weights& w = gemm.w;
+  Job job{gemm, slots, Strips::of(gemm), span};
+  job.group_apart = Format::kHasBlocks ? 1 : w.n / 2;
+  job.expert_scales = w.num_groups * (Format::kHasBlocks ? ceil_div(w.n, kFp8Block) : job.group_apart);
+  const int together = is_first(gemm) ? 1 : slots.top_k;
+  const dim3 grid(slots.top_k / together, slots.tokens, w.n / kStripRows), block(32, ceil_div(w.k, job.span), together);
   auto kernel = direct_kernel<Format, 4, true>;  // the shorter forms have more warps, and so more loads in flight
   if (span <= Batch<Format, 4>::kInputs) kernel = direct_kernel<Format, 4, false>;
   if (span <= Batch<Format, 2>::kInputs) kernel = direct_kernel<Format, 2, false>;
-  launch(kernel, grid, block, 0, queue, job);
+  launch(kernel, grid, block, 0, stream, job);
 }
 
 }  // namespace
 }  // namespace moe::streaming
 
-void moe::stream_direct(Projection p, Slots slots, int span, Queue queue) {
-  with_format(p, [&](auto format) { streaming::project<decltype(format)>(p, slots, span, queue); });
+void moe::stream_direct(Gemm gemm, TopK slots, int span, Stream stream) {
+  with_format(gemm, [&](auto format) { streaming::project<decltype(format)>(gemm, slots, span, stream); });
 }

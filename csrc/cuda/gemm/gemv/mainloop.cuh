@@ -36,7 +36,7 @@ struct Batch {
   __device__ bool is_inside(int input) const { return input < left - int(t * kChunkInputs); }
 
   __device__ void load_codes(const char* first_row) {
-    const char* rows[] = {first_row, first_row + w.row_bytes};
+    const char* rows[] = {first_row, first_row + w.row_stride};
 #pragma unroll
     for (int i = 0; i < 2 * kUnits; ++i)
       load_chunk(codes[i / 2][i % 2], rows[i % 2] + i / 2 * 64, is_inside(i / 2 * kUnitInputs));
@@ -51,7 +51,7 @@ struct Batch {
     unsigned index[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const unsigned input = min(own + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.columns - 1u);
+      const unsigned input = min(own + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.k - 1u);
       index[i] =
           first_scale + (Format::kHasZeros ? input >> w.group_shift : input / Format::kGroupInputs) * group_apart;
       factors[i] = Format::absent(w);

@@ -3,10 +3,10 @@
 
 namespace moe {
 
-extern template void project_in<half>(const Projection&, const Sorted&, const HopperPlan&, Queue);
+extern template void project_in<half>(const Gemm&, const TileTable&, const HopperLaunch&, Stream);
 
-void hopper_project(Projection p, Sorted sorted, HopperPlan plan, Queue queue) {
-  (p.dtype == DType::kBf16 ? project_in<bf16> : project_in<half>)(p, sorted, plan, queue);
+void hopper_project(Gemm gemm, TileTable table, HopperLaunch plan, Stream stream) {
+  (gemm.dtype == DType::kBf16 ? project_in<bf16> : project_in<half>)(gemm, table, plan, stream);
 }
 
 }  // namespace moe

@@ -52,13 +52,13 @@ struct Epilogue {
     struct alignas(2 * sizeof(Word)) Both {
       Word first, second;
     };
-    const int quads = job.p.w.rows / 4 - tile.strip * kQuads;
+    const int quads = job.gemm.w.n / 4 - tile.strip * kQuads;
     if (!kIsUpright && quad(0, 0) >= quads) return;
     matrix += tile.strip * kQuads + quad(0, 0);
     const int tokens = tile.count - token(0, 0, 0);
     auto to = [&](int n, int r, int c) { return row_at(matrix, row_of_token(token(n, r, c)), pitch * sizeof(Word)); };
     Word* const rows[] = {to(0, 0, 0), to(0, 1, 0)};
-    auto put = [reused = Reused(job.plan.keeps_rows && !is_first(job.p))](Word* to, Word value) {
+    auto put = [reused = Reused(job.plan.keeps_rows && !is_first(job.gemm))](Word* to, Word value) {
       if constexpr (std::is_same_v<Word, uint2>) reused.store(to, value);  // as the second projection's words are
       else *to = value;
     };
@@ -78,8 +78,8 @@ struct Epilogue {
   template <class MakeWord>
   __device__ void store_output(MakeWord word) const {
     using Word = decltype(word(at(0, 0, 0)));
-    auto place = [&](int token) { return tile.first_place + token; };
-    store(reinterpret_cast<Word*>(job.p.output), job.p.w.rows / 4, place, word);
+    auto place = [&](int token) { return tile.first_row + token; };
+    store(reinterpret_cast<Word*>(job.gemm.output), job.gemm.w.n / 4, place, word);
   }
 
   __device__ static uint2 whole(Quad q) { return {pack<T>(q.a0, q.a1), pack<T>(q.b0, q.b1)}; }
@@ -97,9 +97,9 @@ struct Epilogue {
   }
 
   __device__ void save() const {
-    const int quads = job.p.w.rows / 4;
+    const int quads = job.gemm.w.n / 4;
     auto slot = [&](int token) { return terms.slots[token]; };
-    if (!has_halves(job.p)) return store(reinterpret_cast<uint2*>(job.plan.saved), quads, slot, whole);
+    if (!has_halves(job.gemm)) return store(reinterpret_cast<uint2*>(job.plan.saved), quads, slot, whole);
     uint32_t* gates = reinterpret_cast<uint32_t*>(job.plan.saved);
     store(gates, 2 * quads, slot, [](Quad q) { return pack<T>(q.a0, q.a1); });
     store(gates + quads, 2 * quads, slot, [](Quad q) { return pack<T>(q.b0, q.b1); });
@@ -107,7 +107,7 @@ struct Epilogue {
 
   // Leaves a gated quad's two results in its first pair.
   __device__ void apply_gate() const {
-    const Activation& a = job.p.activation;
+    const Activation& a = job.gemm.activation;
     if (a.function == Function::kSilu)
       return each([](Quad q, auto...) { q.a0 = silu(q.a0, q.b0), q.a1 = silu(q.a1, q.b1); });
     each([&](Quad q, auto...) {
@@ -140,7 +140,7 @@ struct Epilogue {
       const float largest = kIsUpright ? most_of(n, r, c) : __uint_as_float(terms.maxima[token(n, r, c)]);
       const float scale = fmaxf(largest, kLeastMaximum) * (1.f / kFp8Max);
       if (quad(0, 0) == 0 && token(n, r, c) < tile.count)
-        scales.data[(tile.first_place + token(n, r, c)) * scales.row_stride + tile.strip * scales.group_stride] = scale;
+        scales.data[(tile.first_row + token(n, r, c)) * scales.row_stride + tile.strip * scales.group_stride] = scale;
       most_of(n, r, c) = __fdividef(1.f, scale);
     });
     each([&](Quad q, int n, int r, int c) { q.a0 *= most_of(n, r, c), q.a1 *= most_of(n, r, c); });
@@ -149,8 +149,8 @@ struct Epilogue {
   __device__ void run() const {
     if (job.has_terms) apply_terms();
     if (job.plan.saved) save();
-    if (!is_gated(job.p)) {
-      if (is_first(job.p))
+    if (!is_gated(job.gemm)) {
+      if (is_first(job.gemm))
         each([](Quad q, auto...) { q.a0 = relu2(q.a0), q.a1 = relu2(q.a1), q.b0 = relu2(q.b0), q.b1 = relu2(q.b1); });
       return store_output(whole);
     }
@@ -158,9 +158,9 @@ struct Epilogue {
     if constexpr (std::is_same_v<typename Product::Input, fp8>) {
       const Scales& scales = job.plan.output_scales;
       if constexpr (Product::kScalesEachStep)
-        if (scales.scheme == Scheme::kGroup) scale_by_group();
-      const float factor = scales.scheme == Scheme::kStatic ? __fdividef(1.f, __ldg(scales.data)) : 1.f;
-      if (scales.scheme != Scheme::kNone)
+        if (scales.scaling == Scaling::kGroup) scale_by_group();
+      const float factor = scales.scaling == Scaling::kStatic ? __fdividef(1.f, __ldg(scales.data)) : 1.f;
+      if (scales.scaling != Scaling::kNone)
         return store_output([&](Quad q) { return uint16_t(pack_fp8(q.a0 * factor, q.a1 * factor)); });
     }
     store_output([](Quad q) { return pack<T>(q.a0, q.a1); });

@@ -1,4 +1,4 @@
 // The kernels for float16.
 #include "launch.cuh"
 
-template void moe::project_in<half>(const Projection&, const Sorted&, const HopperPlan&, Queue);
+template void moe::project_in<half>(const Gemm&, const TileTable&, const HopperLaunch&, Stream);

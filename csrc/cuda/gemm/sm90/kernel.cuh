@@ -33,8 +33,8 @@ template <class Product>
 __device__ inline void prepare_block(const Job& job, int warp) {
   static_assert(kMaxStages == kThreads / 32);
   if (warp == 0) prefetch_map(job.values), header->cued.start(1);
-  if (warp == 2 && Product::kScaleBytes && job.p.w.group_scales) prefetch_map(job.scales);
-  if (warp == 2 && Product::kScaleBytes && job.p.w.zeros) prefetch_map(job.zeros);
+  if (warp == 2 && Product::kScaleBytes && job.gemm.w.group_scales) prefetch_map(job.scales);
+  if (warp == 2 && Product::kScaleBytes && job.gemm.w.zeros) prefetch_map(job.zeros);
   if (warp == 3 && job.plan.places) prefetch_map(job.inputs);
   header->full[warp].start(1 + kGatherThreads), header->other_empty[warp].start(1);
   header->empty[warp].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
@@ -47,13 +47,13 @@ __device__ inline void prepare_block(const Job& job, int warp) {
 template <class Product>
 __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp == 1 && is_first(job.p)) prefetch_weights<Product>(job);
+  if (warp == 1 && is_first(job.gemm)) prefetch_weights<Product>(job);
   if (is_elected()) prepare_block<Product>(job, warp);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   if (job.sharers > 1) sync_cluster();
   __syncthreads();
-  if (is_first(job.p)) wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (is_first(job.gemm)) pdl_wait();
+  pdl_launch_dependents();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));

@@ -15,74 +15,74 @@ constexpr int kBandBytes = 18 << 20;  // of tokens, which L2 holds in both of it
 
 // The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order deals the rows.
 template <class Product>
-CUtensorMap describe_values(const Projection& p) {
-  const cuuint64_t together = has_halves(p) ? 2 : 4, row = p.w.row_bytes;
-  const cuuint64_t bytes = cuuint64_t(p.w.columns) * Product::kRowBytes / Product::kStepInputs;
-  return describe<5>(p.w.values, 1, {bytes, 8, together, p.w.rows / (8 * together), cuuint64_t(p.w.experts)},
-                     {together * row, row, 8 * together * row, cuuint64_t(p.w.expert_bytes)},
+CUtensorMap describe_values(const Gemm& gemm) {
+  const cuuint64_t together = has_halves(gemm) ? 2 : 4, row = gemm.w.row_stride;
+  const cuuint64_t bytes = cuuint64_t(gemm.w.k) * Product::kRowBytes / Product::kStepInputs;
+  return describe<5>(gemm.w.values, 1, {bytes, 8, together, gemm.w.n / (8 * together), cuuint64_t(gemm.w.num_experts)},
+                     {together * row, row, 8 * together * row, cuuint64_t(gemm.w.expert_stride)},
                      {Product::kRowBytes, 8, 2, kQuads / 8, 1},
                      Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 // A box is a step's groups of one strip, each with its gate rows before its up rows.
-inline CUtensorMap describe_groups(const Projection& p, const char* data, int element_bytes,
-                                   cuuint32_t groups_per_step) {
-  const cuuint32_t parts = 1 + has_halves(p);
-  const cuuint64_t rows = p.w.rows / parts, groups = p.w.groups, group = cuuint64_t(p.w.rows) * element_bytes;
-  return describe<4>(data, element_bytes, {rows, parts, groups, cuuint64_t(p.w.experts)},
+inline CUtensorMap describe_groups(const Gemm& gemm, const char* data, int element_bytes, cuuint32_t groups_per_step) {
+  const cuuint32_t parts = 1 + has_halves(gemm);
+  const cuuint64_t rows = gemm.w.n / parts, groups = gemm.w.num_groups, group = cuuint64_t(gemm.w.n) * element_bytes;
+  return describe<4>(data, element_bytes, {rows, parts, groups, cuuint64_t(gemm.w.num_experts)},
                      {rows * element_bytes, group, groups * group}, {kTileRows / parts, parts, groups_per_step, 1},
                      CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 template <class Product>
-void project(const Projection& p, const Sorted& sorted, const HopperPlan& plan, Queue queue) {
+void project(const Gemm& gemm, const TileTable& table, const HopperLaunch& plan, Stream stream) {
   const auto kernel = project_kernel<Product>;
   // This also makes the device's context current, which describing a tensor needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  const Weights& w = p.w;
-  Job job{describe_values<Product>(p), {}, {}, {}, p, sorted, plan};
-  job.strips = ceil_div(w.rows, kTileRows);
-  job.steps = ceil_div(w.columns, Product::kStepInputs);
-  job.width = std::min(sorted.capacity, kMaxTokens), job.sharers = sorted.capacity / job.width;
+  const Weights& w = gemm.w;
+  Job job{describe_values<Product>(gemm), {}, {}, {}, gemm, table, plan};
+  job.strips = ceil_div(w.n, kTileRows);
+  job.steps = ceil_div(w.k, Product::kStepInputs);
+  job.width = std::min(table.block_m, kMaxTokens), job.sharers = table.block_m / job.width;
   job.cue = std::max(job.steps - kLeadSteps, 0);
   job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
-  job.has_terms = w.row_scales || w.bias.data || p.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
-  const cuuint64_t row = w.columns * sizeof(typename Product::Input);
+  job.has_terms =
+      w.row_scales || w.bias.data || gemm.weighted || Product::kScalesTokensLast || Product::kSumScale != 1.f;
+  const cuuint64_t row = w.k * sizeof(typename Product::Input);
   job.input_vectors = row / 16;
-  job.band = std::max<int>({int(kBandBytes / row / sorted.capacity), plan.blocks / job.sharers / job.strips, 1});
+  job.band = std::max<int>({int(kBandBytes / row / table.block_m), plan.blocks / job.sharers / job.strips, 1});
   if (plan.places) {
     job.box_tokens = std::min(job.width, kBoxTokens);
-    job.inputs = describe<2>(p.input, 1, {row, cuuint64_t(plan.places)}, {row},
+    job.inputs = describe<2>(gemm.input, 1, {row, cuuint64_t(plan.places)}, {row},
                              {kPanelBytes, cuuint32_t(job.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
   }
 
   int bytes = job.scales_offset = kTileRows * Product::kRowBytes + Product::kPanels * job.width * kPanelBytes;
   if (Product::kHasBlocks) bytes += sizeof(BlockScales);
   if (Product::kScaleBytes && w.group_scales) {
-    job.scales = describe_groups(p, w.group_scales, Product::kScaleBytes, job.groups_per_step);
+    job.scales = describe_groups(gemm, w.group_scales, Product::kScaleBytes, job.groups_per_step);
     bytes += job.groups_per_step * kTileRows * Product::kScaleBytes;
   }
   job.zeros_offset = bytes;
   if (w.zeros) {
-    job.zeros = describe_groups(p, w.zeros, 1, job.groups_per_step);
+    job.zeros = describe_groups(gemm, w.zeros, 1, job.groups_per_step);
     bytes += job.groups_per_step * kTileRows;
   }
   job.stage_bytes = ceil_div(bytes, 1024) * 1024;
   job.stages = std::min<int>((kSharedBytes - sizeof(Header)) / job.stage_bytes, kMaxStages);
   launch(kernel, Grid(plan.blocks - plan.blocks % job.sharers, job.sharers), kThreads,
-         sizeof(Header) + job.stages * job.stage_bytes, queue, job);
+         sizeof(Header) + job.stages * job.stage_bytes, stream, job);
 }
 
 template <class T>
-void project_in(const Projection& p, const Sorted& sorted, const HopperPlan& plan, Queue queue) {
-  with_format<T>(p.w, [&](auto format) {
+void project_in(const Gemm& gemm, const TileTable& table, const HopperLaunch& plan, Stream stream) {
+  with_format<T>(gemm.w, [&](auto format) {
     using Format = decltype(format);
-    const Scheme scheme = plan.input_scales.scheme;
-    if constexpr (Format::kBits == 16) project<Plain<T, T>>(p, sorted, plan, queue);
-    else if (scheme == Scheme::kNone) project<Expanded<Format>>(p, sorted, plan, queue);
-    else if (p.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(p, sorted, plan, queue);
-    else if (scheme == Scheme::kGroup || p.w.group_scales) project<Blockwise<T>>(p, sorted, plan, queue);
-    else project<Plain<T, fp8>>(p, sorted, plan, queue);
+    const Scaling scheme = plan.input_scales.scaling;
+    if constexpr (Format::kBits == 16) project<Plain<T, T>>(gemm, table, plan, stream);
+    else if (scheme == Scaling::kNone) project<Expanded<Format>>(gemm, table, plan, stream);
+    else if (gemm.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(gemm, table, plan, stream);
+    else if (scheme == Scaling::kGroup || gemm.w.group_scales) project<Blockwise<T>>(gemm, table, plan, stream);
+    else project<Plain<T, fp8>>(gemm, table, plan, stream);
   });
 }
 

@@ -11,25 +11,25 @@ namespace moe {
 struct Box {
   int at[5];  // where it starts
 
-  __device__ Box(const Projection& p, int expert, int strip, int pair, int byte)
-      : at{byte, 0, has_halves(p) ? 0 : 2 * pair, strip * (kQuads / 8) + (has_halves(p) ? pair * p.w.rows >> 5 : 0),
-           expert} {}
+  __device__ Box(const Gemm& gemm, int expert, int strip, int pair, int byte)
+      : at{byte, 0, has_halves(gemm) ? 0 : 2 * pair,
+           strip * (kQuads / 8) + (has_halves(gemm) ? pair * gemm.w.n >> 5 : 0), expert} {}
 };
 
 // While the sort runs, L2 can fetch the first steps of what is likely to be among the first tiles.
 template <class Product>
 __device__ inline void prefetch_weights(const Job& job) {
   const int expert = blockIdx.x / job.strips, strip = blockIdx.x % job.strips;
-  if (expert < job.p.w.experts && is_elected())
+  if (expert < job.gemm.w.num_experts && is_elected())
     for (int i = 0; i < 2 * min(2, job.steps); ++i)
-      prefetch_box(job.values, Box(job.p, expert, strip, i % 2, i / 2 * Product::kRowBytes).at);
+      prefetch_box(job.values, Box(job.gemm, expert, strip, i % 2, i / 2 * Product::kRowBytes).at);
 }
 
 // In a cluster, each block loads one half for both, once both have freed the stage.
 template <class Product>
 __device__ inline void load_weights(const Job& job) {
-  const Projection& p = job.p;
-  const bool has_scales = Product::kScaleBytes && p.w.group_scales, has_zeros = Product::kScaleBytes && p.w.zeros;
+  const Gemm& gemm = job.gemm;
+  const bool has_scales = Product::kScaleBytes && gemm.w.group_scales, has_zeros = Product::kScaleBytes && gemm.w.zeros;
   constexpr int kBoxBytes = Product::kRowBytes * kTileRows / 2;
   const int bytes = 2 * kBoxBytes + (has_scales * Product::kScaleBytes + has_zeros) * job.groups_per_step * kTileRows;
   const int rank = rank_of(job);
@@ -47,11 +47,11 @@ __device__ inline void load_weights(const Job& job) {
       ring.full().arrive_expecting(bytes);
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {
-        const Box box(p, tile.expert, tile.strip, pair, step * Product::kRowBytes);
+        const Box box(gemm, tile.expert, tile.strip, pair, step * Product::kRowBytes);
         if (!shares || pair == rank) copy_box(ring.data() + pair * kBoxBytes, job.values, ring.full(), box.at, shares);
       }
-      const int groups[] = {tile.strip * kTileRows >> has_halves(p), 0, step * Product::kStepInputs >> p.w.group_shift,
-                            tile.expert};
+      const int groups[] = {tile.strip * kTileRows >> has_halves(gemm), 0,
+                            step * Product::kStepInputs >> gemm.w.group_shift, tile.expert};
       if (has_scales) copy_box(ring.data() + job.scales_offset, job.scales, ring.full(), groups);
       if (has_zeros) copy_box(ring.data() + job.zeros_offset, job.zeros, ring.full(), groups);
     }
@@ -88,7 +88,7 @@ struct GatheredTokens {
 
   template <int kFirst, int kCount>
   __device__ void copy_run(const Job& job, const uint32_t (&panels)[2], unsigned vector) const {
-    const uint4* const first = reinterpret_cast<const uint4*>(job.p.input) + vector;
+    const uint4* const first = reinterpret_cast<const uint4*>(job.gemm.input) + vector;
     const uint4* from[kCount];
     for (int i = 0; i < kCount; ++i) from[i] = row_at(first, sources[kFirst + i], sizeof(uint4));
 #pragma unroll
@@ -125,7 +125,7 @@ struct AdjacentTokens {
       for (int token = 0; token < tile.count; token += job.box_tokens) {
         ring.full().expect(Product::kPanels * job.box_tokens * kPanelBytes);
         for (int panel = 0; panel < Product::kPanels; ++panel) {
-          const int at[] = {int(16 * vector) + panel * kPanelBytes, tile.first_place + token};
+          const int at[] = {int(16 * vector) + panel * kPanelBytes, tile.first_row + token};
           copy_box(Product::panel(ring, panel) + token * kPanelBytes, job.inputs, ring.full(), at);
         }
       }
@@ -137,24 +137,24 @@ struct AdjacentTokens {
 // Rows past a tile's last token hold anything. They reach only sums that are never stored.
 template <class Product, class Tokens>
 __device__ inline void load_tokens(const Job& job) {
-  const Weights& w = job.p.w;
+  const Weights& w = job.gemm.w;
   const Scales& scales = job.plan.input_scales;
   const unsigned thread = threadIdx.x % kGatherThreads;
   const bool has_block = thread < 2 * kQuads / 8;
   const float* weight_scales = w.group_scales ? reinterpret_cast<const float*>(w.group_scales) : &kNoScale;
   Ring ring{job};
-  if (!job.plan.awaited_strips) wait_for_previous_kernel();
+  if (!job.plan.awaited_strips) pdl_wait();
   for_each_tile([&](Tile tile, Turn) {
     if (job.plan.awaited_strips)
-      wait_for_count(job.sorted.finished + tile.expert, tile.siblings * job.plan.awaited_strips);
+      wait_for_count(job.table.finished_tiles + tile.expert, tile.siblings * job.plan.awaited_strips);
     unsigned token_scales[2] = {}, weight_scale = 0;
     if constexpr (Product::kScalesEachStep)
       for (int i = 0; i < 2; ++i) token_scales[i] = source_of(job, tile, thread + i * kGatherThreads);
     const Tokens tokens(job, tile);
     for (unsigned& index : token_scales) index *= scales.row_stride;
     if (Product::kHasBlocks && w.group_scales) {
-      const int block = min(row_of(job.p, tile.strip, thread % 8 * 8, thread / 8 % 2), w.rows - 1) / kBlockRows;
-      weight_scale = (tile.expert * ceil_div(w.rows, kBlockRows) + block) * w.groups;
+      const int block = min(row_of(job.gemm, tile.strip, thread % 8 * 8, thread / 8 % 2), w.n - 1) / kFp8Block;
+      weight_scale = (tile.expert * ceil_div(w.n, kFp8Block) + block) * w.num_groups;
     }
 
     for (unsigned vector = 0; vector < job.input_vectors; vector += 8 * Product::kPanels, ring.advance()) {
@@ -176,7 +176,7 @@ __device__ inline void load_tokens(const Job& job) {
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
-  wait_for_previous_kernel();
+  pdl_wait();
 }
 
 }  // namespace moe

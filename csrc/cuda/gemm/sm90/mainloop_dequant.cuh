@@ -27,12 +27,12 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
         : job(job), lane(threadIdx.x % 32), warp(4 * group + threadIdx.x / 32 % 4) {
       const unsigned quad = 8 * warp + lane / 4;
       for (int pair = 0; pair < 2; ++pair)
-        first_scale[pair] = has_halves(job.p) ? pair * kTileRows / 2 + 2 * quad : 4 * quad + 2 * pair;
+        first_scale[pair] = has_halves(job.gemm) ? pair * kTileRows / 2 + 2 * quad : 4 * quad + 2 * pair;
       pin<2>(first_scale);
     }
 
     __device__ Factors read_factors(const Ring& ring, int k, int pair) const {
-      const Weights& w = job.p.w;
+      const Weights& w = job.gemm.w;
       const unsigned index =
           first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * kTileRows;
       const char* scales = ring.data() + job.scales_offset + index * kScaleBytes;
@@ -61,7 +61,7 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
         const int slice = j / 4, pair = j / 2 % 2, h = j % 2, k = 32 * part + 16 * slice;
         Factors& factors = current[pair];
         if (k % kGroupInputs == 0 && h == 0) {
-          factors = Format::factors(next[pair], job.p.w);
+          factors = Format::factors(next[pair], job.gemm.w);
           if (k + kGroupInputs < 128) next[pair] = read_factors(ring, k + kGroupInputs, pair);
         }
         uint32_t &low = a[slice][pair][h], &high = a[slice][pair][2 + h];

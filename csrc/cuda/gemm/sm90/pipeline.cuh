@@ -19,9 +19,9 @@ constexpr int kGatherThreads = 64, kMultiplyingWarps = 8;
 
 struct Job {
   CUtensorMap values, scales, zeros, inputs;
-  Projection p;
-  Sorted sorted;
-  HopperPlan plan;
+  Gemm gemm;
+  TileTable table;
+  HopperLaunch plan;
   int strips, steps;
   int width, sharers;  // the most tokens of a tile, and the blocks of a cluster, whose tiles have the same weights
   int band;            // the most turns of an expert that cross the strips together
@@ -37,21 +37,21 @@ struct Job {
 __device__ inline int rank_of(const Job& job) { return blockIdx.x & job.sharers - 1; }
 
 // The first row of a quad's pair.
-__device__ inline int row_of(const Projection& p, int strip, int quad, int pair) {
+__device__ inline int row_of(const Gemm& gemm, int strip, int quad, int pair) {
   quad += strip * kQuads;
-  return has_halves(p) ? 2 * quad + pair * (p.w.rows / 2) : 4 * quad + 2 * pair;
+  return has_halves(gemm) ? 2 * quad + pair * (gemm.w.n / 2) : 4 * quad + 2 * pair;
 }
 
 struct Tile {
-  int expert, strip, first_place;
+  int expert, strip, first_row;
   int count;     // of tokens; 0 when there is no more work
   int siblings;  // the expert's tiles in a strip
 };
 
 // The row of the input that holds a tile's token. Past the tile's end it is the last token's.
 __device__ inline int source_of(const Job& job, Tile tile, int token) {
-  const int place = tile.first_place + min(token, tile.count - 1);
-  return job.plan.places ? place : __ldcg(job.sorted.tokens + place);
+  const int place = tile.first_row + min(token, tile.count - 1);
+  return job.plan.places ? place : __ldcg(job.table.row_to_token + place);
 }
 
 // What the epilogue makes of a sum: (sum * row scale * token.x + bias) * token.y.

@@ -6,16 +6,16 @@ namespace moe {
 
 template <class Product>
 __device__ inline void write_terms(const Job& job, Tile tile, Terms& terms) {
-  const Projection& p = job.p;
+  const Gemm& gemm = job.gemm;
   const int lane = threadIdx.x % 32;
   float scales[kTileRows / 32];
   uint32_t biases[kTileRows / 32];
 #pragma unroll
   for (int i = 0; i < kTileRows / 32; ++i) {
-    const int row = min(row_of(p, tile.strip, 8 * i + lane / 4, lane / 2 % 2) + lane % 2, p.w.rows - 1);
-    const size_t index = size_t(tile.expert) * p.w.rows + row;
-    scales[i] = p.w.row_scales ? __ldcg(p.w.row_scales + index) : 1.f;
-    biases[i] = p.w.bias.data ? read_bits(p.w.bias, index) : 0;
+    const int row = min(row_of(gemm, tile.strip, 8 * i + lane / 4, lane / 2 % 2) + lane % 2, gemm.w.n - 1);
+    const size_t index = size_t(tile.expert) * gemm.w.n + row;
+    scales[i] = gemm.w.row_scales ? __ldcg(gemm.w.row_scales + index) : 1.f;
+    biases[i] = gemm.w.bias.data ? read_bits(gemm.w.bias, index) : 0;
   }
   float inputs[kMaxTokens / 32], weights[kMaxTokens / 32];
 #pragma unroll
@@ -23,16 +23,16 @@ __device__ inline void write_terms(const Job& job, Tile tile, Terms& terms) {
     const Scales& s = job.plan.input_scales;
     const int token = 32 * i + lane;
     inputs[i] = Product::kScalesTokensLast ? __ldcg(s.data + source_of(job, tile, token) * s.row_stride) : 1.f;
-    weights[i] = p.weighted && token < tile.count ? __ldcg(job.sorted.weights + tile.first_place + token) : 1.f;
+    weights[i] = gemm.weighted && token < tile.count ? __ldcg(job.table.row_weights + tile.first_row + token) : 1.f;
   }
 #pragma unroll
   for (int i = 0; i < kTileRows / 32; ++i) {
     reinterpret_cast<float*>(terms.scales)[32 * i + lane] = scales[i] * Product::kSumScale;
-    reinterpret_cast<float*>(terms.biases)[32 * i + lane] = widen(biases[i], p.w.bias.dtype);
+    reinterpret_cast<float*>(terms.biases)[32 * i + lane] = widen(biases[i], gemm.w.bias.dtype);
   }
 #pragma unroll
   for (int i = 0; i < kMaxTokens / 32; ++i)
-    terms.tokens[32 * i + lane] = is_first(p) ? float2{inputs[i] * weights[i], 1.f} : float2{inputs[i], weights[i]};
+    terms.tokens[32 * i + lane] = is_first(gemm) ? float2{inputs[i] * weights[i], 1.f} : float2{inputs[i], weights[i]};
 }
 
 // A ticket is a turn at a strip, with a tile for each block of the cluster. A band of turns crosses the strips
@@ -40,18 +40,18 @@ __device__ inline void write_terms(const Job& job, Tile tile, Terms& terms) {
 // tiles, in multiples of `grain`. If there is only one grain, each block of the cluster takes it, and stores the same
 // bits.
 __device__ inline Tile tile_of(const Job& job, int ticket, int grain) {
-  if (ticket / job.strips >= job.sorted.max_tiles) return {};
-  const Run run = run_of(job.sorted, ticket / job.strips);
+  if (ticket / job.strips >= job.table.max_tiles) return {};
+  const ExpertRows run = rows_of_tile(job.table, ticket / job.strips);
   const int local = ticket - run.first_tile * job.strips;
   if (run.count <= grain || (run.count <= job.width && job.sharers == 1))
-    return {run.expert, local, run.first_place, run.count, job.sharers};
-  const int turns = ceil_div(run.count, job.sorted.capacity), grains = ceil_div(run.count, grain);
+    return {run.expert, local, run.first_row, run.count, job.sharers};
+  const int turns = ceil_div(run.count, job.table.block_m), grains = ceil_div(run.count, grain);
   const int band = ceil_div(turns, ceil_div(turns, job.band)), top = local / (band * job.strips) * band;
   const int height = min(band, turns - top), within = local - top * job.strips;
   const int tiles = turns * job.sharers, index = (top + within % height) * job.sharers + rank_of(job);
   const int each = grains / tiles, extra = grains % tiles, first = (index * each + min(index, extra)) * grain;
   const int count = min((each + (index < extra)) * grain, run.count - first);
-  return {run.expert, within / height, run.first_place + first, count, tiles};
+  return {run.expert, within / height, run.first_row + first, count, tiles};
 }
 
 // Tickets come from a counter: in a fixed rotation the blocks would drift apart, and each read the weights again.
@@ -61,8 +61,8 @@ __device__ inline int draw_ticket(const Job& job, Turn turn) {
   header->cued.wait(turn.count % 2);
   int ticket = 0;
   if (threadIdx.x == 0) {
-    ticket =
-        rank_of(job) ? header->ticket : gridDim.x / job.sharers + atomicAdd(job.sorted.tickets + !is_first(job.p), 1);
+    ticket = rank_of(job) ? header->ticket
+                          : gridDim.x / job.sharers + atomicAdd(job.table.work_counters + !is_first(job.gemm), 1);
     if (job.sharers > 1 && rank_of(job) == 0) send(1, header->ticket, ticket, header->cued);
   }
   return __shfl_sync(kAllLanes, ticket, 0);
@@ -71,7 +71,7 @@ __device__ inline int draw_ticket(const Job& job, Turn turn) {
 // Tells the second projection that a tile of the first is stored.
 __device__ inline void report(const Job& job, Turn turn) {
   turn.entry().done.wait(turn.parity());
-  if (threadIdx.x == 0) count_and_release(job.sorted.finished + turn.entry().tile.expert);
+  if (threadIdx.x == 0) count_and_release(job.table.finished_tiles + turn.entry().tile.expert);
 }
 
 template <class Product>
@@ -84,15 +84,15 @@ __device__ inline void deal_tiles(const Job& job) {
     entry.done.wait(turn.parity() ^ 1);
     if (lane == 0) entry.tile = tile, entry.listed.arrive();
     if (tile.count) {
-      if (Product::kScalesTokensLast && !job.plan.awaited_strips) wait_for_previous_kernel();
+      if (Product::kScalesTokensLast && !job.plan.awaited_strips) pdl_wait();
       if (job.has_terms) write_terms<Product>(job, tile, entry.terms);
       if (job.plan.saved)
         for (int i = lane; i < tile.count; i += 32)
-          entry.terms.slots[i] = __ldcg(job.sorted.slots + tile.first_place + i);
+          entry.terms.slots[i] = __ldcg(job.table.row_to_pair + tile.first_row + i);
       if (Product::kScalesEachStep) entry.terms.maxima[lane] = entry.terms.maxima[32 + lane] = 0;
       entry.has_terms.arrive();
     }
-    if (is_first(job.p) && turn.count) report(job, {turn.count - 1});
+    if (is_first(job.gemm) && turn.count) report(job, {turn.count - 1});
     if (tile.count == 0) return;
     ticket = draw_ticket(job, turn);
   }

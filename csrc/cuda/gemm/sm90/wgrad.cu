@@ -17,7 +17,7 @@ constexpr int kBand = 8;  // clusters' tiles along a that cross b together, and 
 
 struct Job {
   CUtensorMap b, out;
-  OuterProducts p;
+  Wgrad p;
   int down, across;  // an expert's tiles, those of a cluster as one
 };
 
@@ -88,7 +88,7 @@ __device__ __forceinline__ void for_each_tile(Work work) {
 // Both operands must be zeros past an expert's last place, or its neighbour's NaN would reach it.
 __device__ void load_steps(const Job& job, int warp) {
   static_assert(kStages % kLoadingWarps == 0);
-  const OuterProducts& p = job.p;
+  const Wgrad& p = job.p;
   const unsigned lane = threadIdx.x % 32, row = lane / 16, panel = lane / 8 % 2;
   int step = warp, stage = warp, parity = 1;
   for_each_tile([&](Tile tile) {
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 1) outer_kernel(const __grid_constan
 
 }  // namespace
 
-void sum_outer_products(OuterProducts p, int blocks, Queue queue) {
+void sum_outer_products(Wgrad p, int blocks, Stream stream) {
   const auto kernel = p.dtype == DType::kBf16 ? outer_kernel<bf16> : outer_kernel<half>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory)));
   const cuuint64_t places = p.places, of_a = p.a_columns, of_b = p.b_columns, experts = p.experts;
@@ -206,7 +206,7 @@ void sum_outer_products(OuterProducts p, int blocks, Queue queue) {
                 describe<3>(p.out, 2, {width, height, experts}, {2 * width, 2 * width * height},
                             {kPanelColumns, kPanelColumns, 1}, CU_TENSOR_MAP_SWIZZLE_128B),
                 p, ceil_div(of_a, 2 * kPanelsOfA * kPanelColumns), ceil_div(of_b, kPanelsOfB * kPanelColumns)};
-  launch(kernel, Grid(blocks - blocks % 2, 2), kThreads, sizeof(Memory), queue, job);
+  launch(kernel, Grid(blocks - blocks % 2, 2), kThreads, sizeof(Memory), stream, job);
 }
 
 }  // namespace moe

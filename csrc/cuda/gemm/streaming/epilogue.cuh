@@ -19,7 +19,7 @@ struct Epilogue {
 
   __device__ Epilogue(const Job& job, const Tile& tile, uint32_t memory)
       : job(job), tile(tile), exchange(memory + 16 * (32 * (threadIdx.y * blockDim.z + threadIdx.z) + lane_id())) {
-    const float own = job.p.weighted ? widen(tile.weight, tile.weight_dtype) : 1.f;
+    const float own = job.gemm.weighted ? widen(tile.weight, tile.weight_dtype) : 1.f;
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i)
       weights[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i / 2 * 8 + first_token + i % 2);
@@ -27,8 +27,8 @@ struct Epilogue {
 
   // Of the warps that split a row's inputs, the first adds the bias.
   __device__ void load_terms(unsigned strip) {
-    const Weights& w = job.p.w;
-    const size_t index = size_t(tile.expert) * w.rows + job.layout.row(strip, 2 * g);
+    const Weights& w = job.gemm.w;
+    const size_t index = size_t(tile.expert) * w.n + job.layout.row(strip, 2 * g);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       scales[h] = Format::kBits < 16 && w.row_scales ? __ldcg(w.row_scales + index + h) : 1.f;
@@ -42,8 +42,8 @@ struct Epilogue {
     if (!has_terms) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float bias = widen(biases[i / 2], job.p.w.bias.dtype);
-      sums[i] = fmaf(sums[i], scales[i / 2], is_first(job.p) ? bias : bias * weights[column][i % 2]);
+      const float bias = widen(biases[i / 2], job.gemm.w.bias.dtype);
+      sums[i] = fmaf(sums[i], scales[i / 2], is_first(job.gemm) ? bias : bias * weights[column][i % 2]);
     }
   }
 
@@ -62,24 +62,24 @@ struct Epilogue {
   }
 
   __device__ void store(unsigned strip, int column, float (&sums)[4]) const {
-    const Projection& p = job.p;
+    const Gemm& gemm = job.gemm;
     const int token = 8 * column + first_token;
     auto each_token = [&](unsigned at, auto word) {
       for (int i = 0; i < 2; ++i) {
         const unsigned place = __shfl_sync(kAllLanes, tile.place, token + i);
-        auto* to = reinterpret_cast<decltype(word(0.f, 0.f))*>(row_at(p.output, place, job.output_pitch));
+        auto* to = reinterpret_cast<decltype(word(0.f, 0.f))*>(row_at(gemm.output, place, job.output_pitch));
         if (token + i < tile.count) to[8 * strip + at] = word(sums[i], sums[2 + i]);
       }
     };
-    if (!is_first(p)) return each_token(g, [](float even, float odd) { return pack<T>(even, odd); });
-    if (!is_gated(p)) return each_token(g, [](float even, float odd) { return pack<T>(relu2(even), relu2(odd)); });
-    if (has_halves(p))  // a lane gives one of its rows for one of the other half, and then has a gate and its up
+    if (!is_first(gemm)) return each_token(g, [](float even, float odd) { return pack<T>(even, odd); });
+    if (!is_gated(gemm)) return each_token(g, [](float even, float odd) { return pack<T>(relu2(even), relu2(odd)); });
+    if (has_halves(gemm))  // a lane gives one of its rows for one of the other half, and then has a gate and its up
       for (int i = 0; i < 2; ++i) {
         const float other = __shfl_xor_sync(kAllLanes, g < 4 ? sums[2 + i] : sums[i], 16);
         sums[i] = g < 4 ? sums[i] : other, sums[2 + i] = g < 4 ? other : sums[2 + i];
       }
-    each_token(has_halves(p) ? g % 4 * 2 + g / 4 : g,
-               [&](float first, float second) { return T(gate(p.activation, first, second)); });
+    each_token(has_halves(gemm) ? g % 4 * 2 + g / 4 : g,
+               [&](float first, float second) { return T(gate(gemm.activation, first, second)); });
   }
 };
 

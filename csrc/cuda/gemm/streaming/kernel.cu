@@ -8,12 +8,11 @@ namespace moe::streaming {
 namespace {
 
 // The block starts to copy `bytes` of each token, from byte `first`. Past the end of a row they are zeros.
-__device__ inline void stage_tokens(const Projection& p, const Tile& tile, uint32_t to, unsigned first,
-                                    unsigned bytes) {
-  const unsigned row_bytes = 2 * p.w.columns;
+__device__ inline void stage_tokens(const Gemm& gemm, const Tile& tile, uint32_t to, unsigned first, unsigned bytes) {
+  const unsigned row_bytes = 2 * gemm.w.k;
 #pragma unroll 1
   for (unsigned token = threadIdx.y; token < tile.count; token += blockDim.y) {
-    const char* from = row_at(p.input + first, __shfl_sync(kAllLanes, tile.source, token), row_bytes);
+    const char* from = row_at(gemm.input + first, __shfl_sync(kAllLanes, tile.source, token), row_bytes);
     const uint32_t row = to + token * bytes, swizzle = swizzle_of(token);
 #pragma unroll 1
     for (unsigned at = 512 * threadIdx.z + 16 * lane_id(); at < bytes; at += 512 * blockDim.z)
@@ -30,11 +29,11 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
     extern __shared__ __align__(128) char memory[];
     constexpr unsigned kTokenBytes = 2 * Ring<Format>::kStepInputs;           // of a step
     constexpr bool kSkipsHalves = kColumns == 1 && Format::kScaleBytes == 1;  // of a last step: FP4 is dear to expand
-    const Projection& p = job.p;
-    if (is_first(p)) wait_for_previous_kernel(), let_next_kernel_start();
+    const Gemm& gemm = job.gemm;
+    if (is_first(gemm)) pdl_wait(), pdl_launch_dependents();
     Share share{int(blockIdx.z * gridDim.y + blockIdx.y), int(blockIdx.x), int(gridDim.x)};
-    const Tile tile = kColumns > 1 || job.sorted.runs ? sorted_tile(job, share.tile) : unsorted_tile(job, share);
-    if (tile.count == 0) return share.tile == 0 ? wait_for_previous_kernel() : void();
+    const Tile tile = kColumns > 1 || job.table.tiles ? sorted_tile(job, share.tile) : unsorted_tile(job, share);
+    if (tile.count == 0) return share.tile == 0 ? pdl_wait() : void();
 
     const int first_strip = share.first_strip(job) + threadIdx.y, end = share.first_strip(job, 1);
     const int block_end = end + threadIdx.y;
@@ -47,20 +46,20 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
     const unsigned stride = 2 * job.step_inputs, bytes = job.steps * stride;
     unsigned window = bytes;
     if (tile.count * job.steps > job.staged_steps) window = unsigned(job.staged_steps) / tile.count * stride;
-    auto stage = [&](unsigned start) { stage_tokens(p, tile, base + job.tokens_at, start, window); };
+    auto stage = [&](unsigned start) { stage_tokens(gemm, tile, base + job.tokens_at, start, window); };
     const uint32_t staged = base + job.tokens_at + threadIdx.z * kTokenBytes;
     uint32_t tokens[kColumns];
 #pragma unroll
     for (int n = 0; n < kColumns; ++n)
       tokens[n] =
           settled(staged + min(kColumnTokens * n + ring.own_token(), tile.count - 1) * window + ring.own_offset());
-    const int last_half = settled(2 * p.w.columns - threadIdx.z * kTokenBytes - kTokenBytes / 2);
+    const int last_half = settled(2 * gemm.w.k - threadIdx.z * kTokenBytes - kTokenBytes / 2);
 
     // Copies end in order, so the first projection's tokens go ahead of its second step. The second projection lets the
     // next kernel start only after its wait, or that one's blocks would take the room of its own.
-    if (is_first(p)) stage(0);
+    if (is_first(gemm)) stage(0);
     ring.refill();
-    if (!is_first(p)) wait_for_previous_kernel(), let_next_kernel_start(), stage(0), commit_copies();
+    if (!is_first(gemm)) pdl_wait(), pdl_launch_dependents(), stage(0), commit_copies();
     wait_for_copies<1>();
     __syncthreads();
 
@@ -96,35 +95,35 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
 }
 
 template <class Format>
-void project(const Projection& p, const Slots& slots, const Sorted& sorted, const GroupedPlan& plan, Queue queue) {
-  const Weights& w = p.w;
-  const int all_steps = ceil_div(w.columns, Ring<Format>::kStepInputs), steps = ceil_div(all_steps, plan.splits);
-  Job job{p, slots, sorted, Strips::of(p), w.rows / kStripRows, plan.shares, steps, plan.staged_steps};
+void project(const Gemm& gemm, const TopK& slots, const TileTable& table, const GroupedPlan& plan, Stream stream) {
+  const Weights& w = gemm.w;
+  const int all_steps = ceil_div(w.k, Ring<Format>::kStepInputs), steps = ceil_div(all_steps, plan.splits);
+  Job job{gemm, slots, table, Strips::of(gemm), w.n / kStripRows, plan.shares, steps, plan.staged_steps};
   const dim3 block(32, plan.strips, ceil_div(all_steps, steps));
   job.step_inputs = block.z * Ring<Format>::kStepInputs, job.step_bytes = block.z * kStepBytes;
   job.last_step = (steps - 1) * job.step_inputs;
   job.round_rows = plan.strips * job.layout.apart;
-  job.round_bytes = job.round_rows * w.row_bytes - (steps - 1) * job.step_bytes;
-  job.group_apart = w.rows / 8;
-  job.expert_scales = Format::kHasBlocks ? ceil_div(w.rows, kBlockRows) : w.groups * job.group_apart;
-  job.last_input = w.columns - 1, job.output_pitch = 2 * output_width(p);
+  job.round_bytes = job.round_rows * w.row_stride - (steps - 1) * job.step_bytes;
+  job.group_apart = w.n / 8;
+  job.expert_scales = Format::kHasBlocks ? ceil_div(w.n, kFp8Block) : w.num_groups * job.group_apart;
+  job.last_input = w.k - 1, job.output_pitch = 2 * output_width(gemm);
   job.has_terms = w.row_scales || w.bias.data, job.has_scales = w.group_scales, job.has_zeros = w.zeros;
 
-  const int tiles = std::min(sorted.max_tiles, 1 << 15);
-  const dim3 grid = sorted.runs ? dim3(plan.shares, tiles, ceil_div(sorted.max_tiles, tiles)) : dim3(plan.blocks);
+  const int tiles = std::min(table.max_tiles, 1 << 15);
+  const dim3 grid = table.tiles ? dim3(plan.shares, tiles, ceil_div(table.max_tiles, tiles)) : dim3(plan.blocks);
   job.tokens_at = block.y * block.z * 2 * Ring<Format>::kStageBytes;
   job.sums_at = job.tokens_at + block.z * plan.staged_steps * 2 * Ring<Format>::kStepInputs;
   job.sums_bytes = block.z > 1 ? block.y * block.z * 32 * sizeof(float4) : 0;
   const int bytes = job.sums_at + 2 * job.sums_bytes;
-  const auto kernel = sorted.capacity <= kColumnTokens ? grouped_kernel<Format, 1> : grouped_kernel<Format, 4>;
+  const auto kernel = table.block_m <= kColumnTokens ? grouped_kernel<Format, 1> : grouped_kernel<Format, 4>;
   if (bytes > 48 << 10)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.most_shared_bytes));
-  launch(kernel, grid, block, bytes, queue, job);
+  launch(kernel, grid, block, bytes, stream, job);
 }
 
 }  // namespace
 }  // namespace moe::streaming
 
-void moe::stream_grouped(Projection p, Slots slots, Sorted sorted, GroupedPlan plan, Queue queue) {
-  with_format(p, [&](auto format) { streaming::project<decltype(format)>(p, slots, sorted, plan, queue); });
+void moe::stream_grouped(Gemm gemm, TopK slots, TileTable table, GroupedPlan plan, Stream stream) {
+  with_format(gemm, [&](auto format) { streaming::project<decltype(format)>(gemm, slots, table, plan, stream); });
 }

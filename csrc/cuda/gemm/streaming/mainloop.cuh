@@ -38,15 +38,15 @@ struct Ring {
 
   __device__ Ring(const Job& job, int expert, int first_strip, int end, uint32_t memory)
       : job(job), stage(memory), both_stages(settled(2 * memory + kStageBytes)), strips_left(end - first_strip) {
-    const Weights& w = job.p.w;
+    const Weights& w = job.gemm.w;
     const unsigned first = threadIdx.z * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
-    values = w.values + unsigned(expert) * w.expert_bytes + own * Format::kBits / 8;
-    values = row_at(values, job.layout.row(first_strip, lane / 8 * 4), w.row_bytes);
-    inside = settled(w.columns - own);
+    values = w.values + unsigned(expert) * w.expert_stride + own * Format::kBits / 8;
+    values = row_at(values, job.layout.row(first_strip, lane / 8 * 4), w.row_stride);
+    inside = settled(w.k - own);
     first_input = settled(first + lane / 2 * Format::kGroupInputs);
     const unsigned row = job.layout.row(first_strip, lane % 2 * 8);
     scale_row =
-        expert * job.expert_scales * (Format::kHasBlocks ? kBlockRows : 1) + (Format::kHasBlocks ? row : row / 8);
+        expert * job.expert_scales * (Format::kHasBlocks ? kFp8Block : 1) + (Format::kHasBlocks ? row : row / 8);
   }
 
   __device__ void wait_for_stage() const {
@@ -59,7 +59,7 @@ struct Ring {
     if (strips_left > 0) {
       const char* from = values;
 #pragma unroll
-      for (int i = 0; i < 4; ++i, from += job.p.w.row_bytes)
+      for (int i = 0; i < 4; ++i, from += job.gemm.w.row_stride)
         copy_vector((stage + to_write ^ i / 2 * 16) + i * kStepBytes, from, input < inside);
       if constexpr (kGroups > 0) refill_factors();
       const bool ends = (input += job.step_inputs) > job.last_step;
@@ -72,10 +72,10 @@ struct Ring {
   }
 
   __device__ void refill_factors() const {
-    const Weights& w = job.p.w;
+    const Weights& w = job.gemm.w;
     const unsigned group = min(first_input + input, job.last_input) >> w.group_shift;
     const unsigned index =
-        Format::kHasBlocks ? scale_row / kBlockRows * w.groups + group : group * job.group_apart + scale_row;
+        Format::kHasBlocks ? scale_row / kFp8Block * w.num_groups + group : group * job.group_apart + scale_row;
     const bool is_used = lane < 2 * kGroups;
     if (is_used && job.has_scales)
       copy<HalfScales>(stage + kScalesAt + lane * kHalfBytes, row_at(w.group_scales, index, kHalfBytes));
@@ -85,7 +85,7 @@ struct Ring {
 
   __device__ Factors read_factors(int group) const {
     const uint32_t scales = stage + kScalesAt + 2 * kHalfBytes * group, g = lane / 4;
-    Factors f = Format::absent(job.p.w);
+    Factors f = Format::absent(job.gemm.w);
     if (Format::kScaleBytes == 1) f.scales = shared_at<uint16_t>(scales + 2 * g);
     else if (job.has_scales) f.scales = shared_at<uint32_t>(scales + 4 * (Format::kHasBlocks ? g / 4 : g));
     if (Format::kHasZeros && job.has_zeros) f.zeros = shared_at<uint16_t>(stage + kZerosAt + 16 * group + 2 * g);
@@ -122,14 +122,14 @@ struct Ring {
     constexpr bool kSharesFactors = kGroups >= 4;
     Factors loaded, f, own[kGroups / 4 + 1];
     for (int i = 0; i < kGroups * kQuarters / 16; ++i)
-      own[i] = Format::factors(read_factors(4 * i + lane % 4), job.p.w);
+      own[i] = Format::factors(read_factors(4 * i + lane % 4), job.gemm.w);
 #pragma unroll
     for (int slice = 0; slice < kQuarters * kOfQuarter; ++slice) {
       if (slice % kOfQuarter == 0) load_matrices(words, stage + to_read ^ slice / kOfQuarter * 32);
       if (const int group = slice / kOfGroup; kGroups && slice % kOfGroup == 0) {
         auto share = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, group % 4, 4); };
         if (kSharesFactors) f = {share(own[group / 4].scales), Format::kHasZeros ? share(own[group / 4].zeros) : 0};
-        else loaded = read_factors(group), f = Format::factors(loaded, job.p.w);
+        else loaded = read_factors(group), f = Format::factors(loaded, job.gemm.w);
       }
       expand(words, slice % kOfQuarter, f, a);
 #pragma unroll
@@ -142,7 +142,7 @@ struct Ring {
         mma<typename Format::T>(Format::kScalesSums ? parts[n] : sums[n], a, b[n][half], b[n][half + 1]);
         if constexpr (Format::kScalesSums)
           if (slice % kOfGroup == kOfGroup - 1) {
-            const float2 scales = Format::scales_of_centred(loaded, job.p.w);
+            const float2 scales = Format::scales_of_centred(loaded, job.gemm.w);
             for (int i = 0; i < 4; ++i) sums[n][i] = fmaf(parts[n][i], i < 2 ? scales.x : scales.y, sums[n][i]);
           }
       }

@@ -13,9 +13,9 @@ namespace moe::streaming {
 constexpr int kStepBytes = 128, kColumnTokens = 8;
 
 struct Job {
-  Projection p;
-  Slots slots;
-  Sorted sorted;
+  Gemm gemm;
+  TopK slots;
+  TileTable table;
   Strips layout;
   int strips, most_shares, steps, staged_steps;
   int step_inputs, step_bytes, last_step;  // from a warp's step to its next, and in inputs from its first to its last
@@ -50,20 +50,20 @@ struct Share {
 __device__ inline int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
 __device__ inline Tile sorted_tile(const Job& job, int index) {
-  const Sorted& sorted = job.sorted;
-  const Run run = index < sorted.max_tiles ? run_of(sorted, index) : Run{};
+  const TileTable& table = job.table;
+  const ExpertRows run = index < table.max_tiles ? rows_of_tile(table, index) : ExpertRows{};
   if (run.count == 0) return {};
-  const int before = (index - run.first_tile) * sorted.capacity, count = min(run.count - before, sorted.capacity);
-  const unsigned place = run.first_place + before + min(lane_id(), count - 1);
-  const unsigned source = is_first(job.p) ? __ldcg(sorted.tokens + place) : place;
-  const uint32_t weight = job.p.weighted ? __float_as_uint(__ldcg(sorted.weights + place)) : 0;
+  const int before = (index - run.first_tile) * table.block_m, count = min(run.count - before, table.block_m);
+  const unsigned place = run.first_row + before + min(lane_id(), count - 1);
+  const unsigned source = is_first(job.gemm) ? __ldcg(table.row_to_token + place) : place;
+  const uint32_t weight = job.gemm.weighted ? __float_as_uint(__ldcg(table.row_weights + place)) : 0;
   return {run.expert, count, place, source, weight, DType::kFp32};
 }
 
 // With a lane for each slot, a warp groups them in less time than a launch takes. Every 8th of an expert leads a tile.
 // Only then is it known how many tiles there are, to divide the grid among.
 __device__ inline Tile unsorted_tile(const Job& job, Share& share) {
-  const Slots& s = job.slots;
+  const TopK& s = job.slots;
   const unsigned lane = lane_id(), below = (1u << lane) - 1;
   const int expert = lane < s.tokens * s.top_k ? expert_of(s, id_of(s, lane)) : -1;
   const unsigned same = __match_any_sync(kAllLanes, expert);
@@ -78,8 +78,8 @@ __device__ inline Tile unsorted_tile(const Job& job, Share& share) {
 #pragma unroll 1
   for (int i = 1; i < count; ++i)
     if (i <= lane) members &= members - 1;
-  const unsigned slot = __ffs(members) - 1, source = is_first(job.p) ? quotient(slot, s.top_k) : slot;
-  const uint32_t weight = job.p.weighted ? read_bits(s.weights, slot) : 0;
+  const unsigned slot = __ffs(members) - 1, source = is_first(job.gemm) ? quotient(slot, s.top_k) : slot;
+  const uint32_t weight = job.gemm.weighted ? read_bits(s.weights, slot) : 0;
   return {__shfl_sync(kAllLanes, expert, leader), count, slot, source, weight, s.weights.dtype};
 }
 
