@@ -1,40 +1,64 @@
-# Builds moe_ops._C, which links against neither torch nor the driver. setup.py runs this.
+# Builds moe_ops._C (the planner, and with MOE_CUDA the CUDA kernels) and moe_ops._cpu. Neither links against torch or
+# the driver. setup.py runs this.
 cmake_minimum_required(VERSION 3.26)
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own below
-project(moe_ops LANGUAGES CXX CUDA)
+project(moe_ops LANGUAGES CXX)
 
+option(MOE_CUDA "Build the CUDA kernels" OFF)
+option(MOE_STRICT "Fail if ptxas spills a register or serialises a wgmma in the Hopper kernels" OFF)
 set(MOE_ARCHITECTURES "75;80;90a" CACHE STRING "GPUs to build for. A suffix of -virtual gives PTX alone.")
 set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
 
-find_package(CUDAToolkit REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-foreach(entry IN LISTS MOE_ARCHITECTURES)
-  string(REPLACE "-virtual" "" number "${entry}")
-  if(entry STREQUAL number)
-    list(APPEND targets "-gencode=arch=compute_${number},code=sm_${number}")
-  endif()
-  if(NOT entry STREQUAL number OR number STREQUAL "80")  # the driver compiles this for later GPUs
-    list(APPEND targets "-gencode=arch=compute_${number},code=compute_${number}")
-  endif()
-endforeach()
+file(GLOB planner CONFIGURE_DEPENDS csrc/plan/*.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/python/planner.cpp ${planner})
+set_source_files_properties(csrc/python/planner.cpp PROPERTIES COMPILE_OPTIONS -O1)  # it is long, and runs once a plan
 
-set(portable csrc/cuda/gemm/gemv/kernel.cu csrc/cuda/gemm/streaming/kernel.cu csrc/cuda/routing/sort.cu csrc/cuda/routing/list_tiles.cu csrc/cuda/routing/combine.cu)
-set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
-pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${portable})
-
-if("90a" IN_LIST MOE_ARCHITECTURES)
-  set(hopper csrc/cuda/gemm/sm90/bf16.cu csrc/cuda/gemm/sm90/fp16.cu csrc/cuda/routing/prepare_input.cu csrc/cuda/gemm/sm90/wgrad.cu)
-  set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills")
-  set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_DEFINITIONS MOE_HOPPER)
-  target_sources(_C PRIVATE ${hopper})
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/csrc/cpu)
+  add_subdirectory(csrc/cpu)
 endif()
 
-target_include_directories(_C PRIVATE csrc ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
-target_link_options(_C PRIVATE -s -Wl,--exclude-libs,ALL)  # the static runtime stays apart from torch's
-set_target_properties(_C PROPERTIES
-  CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${CMAKE_CURRENT_SOURCE_DIR}/csrc/strict_nvcc.py")
+if(MOE_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+
+  foreach(entry IN LISTS MOE_ARCHITECTURES)
+    string(REPLACE "-virtual" "" number "${entry}")
+    if(entry STREQUAL number)
+      list(APPEND targets "-gencode=arch=compute_${number},code=sm_${number}")
+    endif()
+    if(NOT entry STREQUAL number OR number STREQUAL "80")  # the driver compiles this for later GPUs
+      list(APPEND targets "-gencode=arch=compute_${number},code=compute_${number}")
+    endif()
+  endforeach()
+
+  file(GLOB hopper CONFIGURE_DEPENDS csrc/cuda/gemm/sm90/*.cu csrc/cuda/routing/prepare_input.cu)
+  file(GLOB_RECURSE portable CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  list(REMOVE_ITEM portable ${hopper})
+  set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
+  set_source_files_properties(${hopper} PROPERTIES
+    COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=--warn-on-spills")
+  if("90a" IN_LIST MOE_ARCHITECTURES)
+    add_library(kernels OBJECT ${hopper} ${portable})
+    target_compile_definitions(_C PRIVATE MOE_CUDA MOE_HOPPER=1)
+  else()
+    add_library(kernels OBJECT csrc/cuda/no_hopper.cpp ${portable})
+    target_compile_definitions(_C PRIVATE MOE_CUDA MOE_HOPPER=0)
+  endif()
+  target_include_directories(kernels PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+  if(MOE_STRICT)
+    set_target_properties(kernels PROPERTIES
+      CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${CMAKE_CURRENT_SOURCE_DIR}/csrc/strict_nvcc.py")
+  endif()
+
+  target_sources(_C PRIVATE csrc/python/launches.cpp csrc/cuda/run.cpp)
+  target_link_libraries(_C PRIVATE kernels)
+  target_link_options(_C PRIVATE -s -Wl,--exclude-libs,ALL)  # the static runtime stays apart from torch's
+endif()

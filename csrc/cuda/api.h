@@ -1,21 +1,18 @@
-// What Python can launch. Everything is pointers, sizes and a stream. `moe_ops/backends/cuda/records.py` mirrors these
-// structs field by field, and its launchers have checked every size and alignment that a kernel relies on.
-//
-// A slot is one token's pick of an expert, numbered token * top_k + j. A place is a slot's row once sorted by expert.
+// The launchers of the CUDA kernels. They know pointers, sizes and a stream, and decide nothing: the planner has chosen
+// the tiles, and has checked every size and alignment that a kernel relies on. core/gemm.h explains the words.
 #pragma once
 #include <cuda_runtime_api.h>
 
-#include <cstdint>
+#include "core/activations.h"
+#include "core/formats.h"
+#include "core/gemm.h"
+#include "core/tiles.h"
 
 namespace moe {
 
-enum class DType { kBf16, kFp16, kFp32 };
-enum class Kind { kDense, kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
-enum class Function { kNone, kRelu2, kSilu, kGate };
-
 struct Stream {
   cudaStream_t handle;
-  bool uses_pdl;  // whether a kernel may start before the one ahead of it has ended
+  bool uses_pdl;  // programmatic dependent launch: a kernel may start before the one ahead of it has ended
 };
 
 struct Floats {
@@ -23,134 +20,157 @@ struct Floats {
   DType dtype;
 };
 
-constexpr int kFp8Block = 128;  // of block FP8
-
 struct Weights {
   Kind kind;
-  int num_experts, n, k;
-  int64_t expert_stride;
-  uint32_t row_stride;
-  int num_groups, group_shift;  // input k is in group k >> group_shift
-  DType scale_dtype;            // of the integer formats' group scales
+  int num_experts;
+  int n;
+  int k;
+  int64_t expert_stride;  // in bytes
+  uint32_t row_stride;    // in bytes
+  int num_groups;
+  int group_shift;    // input k is in group k >> group_shift
+  DType scale_dtype;  // of the integer formats' group scales
   const char* values;
-  const char* group_scales;  // [experts, groups, rows]; in block FP8 [experts, row blocks, groups]
-  const char* zeros;         // [experts, groups, rows]
-  const float* row_scales;   // [experts, rows]
-  Floats bias;               // [experts, rows]
+  const char* group_scales;  // [experts, groups, N]; in block FP8 [experts, row blocks, groups]
+  const char* zeros;         // [experts, groups, N]
+  const float* row_scales;   // [experts, N]
+  Floats bias;               // [experts, N]
 };
 
-// kGate is g * (1 + tanh(g * (c0 + c1 g^2 + c2 g^4))) / 2 * (u + shift), with g <= limit and |u| <= limit.
-// The coefficients make it SiLU, either GELU or gpt-oss's SwiGLU. kSilu is a shorter way to the first of these.
-struct Activation {
-  Function function;
-  bool interleaved;
-  float c0, c1, c2, limit, shift;
+// Every gate function is computed as g * (1 + tanh(g * (c0 + c1 g^2 + c2 g^4))) / 2.
+struct FittedActivation : Activation {
+  float c0;
+  float c1;
+  float c2;
+  bool is_plain_silu;  // in halves and with no clamp, for which there is a shorter way
 };
 
-// The first projection has an activation and gathers its input by token. The second has none.
+// The scales of activations that are held in 8 bits.
+struct Scales {
+  Scaling scaling;
+  int row_stride;
+  int group_stride;
+  float* data;
+};
+
+// A shared expert's result, which joins the sum over a token's pairs.
+struct Addend {
+  const char* rows;     // [tokens, N], or null
+  const float* scales;  // [tokens], or null
+};
+
+struct GemmEpilogue {
+  FittedActivation activation;
+  RouterWeight router_weight;
+  char* saved;           // pre-activations by pair, for training (Hopper)
+  Scales output_scales;  // if the output is quantised for the next GEMM (Hopper)
+  bool combines;         // the output is the sum over each token's pairs (GEMV)
+  Addend addend;         // of that sum
+};
+
 struct Gemm {
+  RowLayout layout;
   Weights w;
-  Activation activation;
-  DType dtype;
-  bool weighted;  // router weights multiply the first projection's input, or the second one's output
+  GemmEpilogue epilogue;
+  Dependency dependency;
+  DType dtype;  // of the output, and of the input unless that has scales
+  int num_input_rows;
   const char* input;
+  Scales input_scales;
   char* output;
 };
 
+// The routing, as the caller gave it.
 struct TopK {
-  int tokens, top_k, experts, mapped_experts;
-  bool wide_ids;  // int64
+  int tokens;
+  int top_k;
+  int experts;
+  int map_size;  // -1 without a map; an empty one skips every pair
+  bool ids_are_int64;
   const int* ids;
   const int* expert_map;
   Floats weights;
 };
 
-// Rows that come grouped by expert, in place of slots. Without `counts`, every batch is full.
+// Rows that come as [experts, capacity]. Without `counts`, all are in use.
 struct MaskedRows {
-  int experts, capacity;
-  bool wide_counts;  // int64
+  int experts;
+  int capacity;
+  bool counts_are_int64;
   const void* counts;
 };
 
-// An expert's places. A tile is up to `capacity` of them, and the run is listed once for each of its tiles.
-struct alignas(16) ExpertRows {
-  int expert, first_tile, first_row, count;
+// Rows that come sorted by expert, as `sort_tokens` describes them. Neither array is trusted.
+struct SortedRows {
+  int experts;
+  int num_rows;
+  int top_k;
+  const int* offsets;  // [experts + 1]
+  const int* order;    // the pair of each row, or null
 };
 
-// A capacity of 256 has two Hopper blocks divide each tile, and load its weights once for both.
-// Up to 32 slots can do without a sort. The pointers are then null, and a place is its slot.
+// What a GEMM's tile scheduler reads. A dense GEMM has only `block_m`, `max_tiles` and `dense_rows`.
 struct TileTable {
-  int block_m, max_tiles;  // the capacity is a power of two
-  ExpertRows* tiles;       // [max_tiles]; a count of 0 follows the last
-  int* work_counters;      // a counter for each projection
-  int* finished_tiles;     // by expert: a counter of the first projection's stored tiles
-  int* pair_to_row;        // by slot; -1 if skipped
-  int* row_to_pair;        // by place
-  int* row_to_token;       // by place
-  float* row_weights;      // by place
+  int block_m;  // a power of two
+  int max_tiles;
+  int dense_rows;
+  ExpertRows* tiles;    // [max_tiles]; a count of 0 follows the last
+  int* work_counters;   // [kNumWorkCounters], which start at 0; a GEMM uses the first
+  int* finished_tiles;  // by expert, for Dependency::kInputByExpert
+  int* pair_to_row;     // -1 for a skipped pair
+  int* row_to_pair;
+  int* row_to_token;
+  float* row_weights;  // the router's
 };
 
-enum class Scaling { kNone, kStatic, kToken, kGroup };
-
-// The scales of activations that are held in 8 bits.
-struct Scales {
-  Scaling scaling;
-  int row_stride, group_stride;
-  float* data;
-};
-
-// A projection's input, in 8 bits if it has scales. With `places`, a token's row goes to those of all its slots.
+// A GEMM's input, in 8 bits if it has scales. With `pair_to_row`, a token goes to the rows of all its pairs.
 struct Prepared {
-  MaskedRows batches;  // tokens are one full batch
-  int usual_count, top_k;
-  const int* places;
+  MaskedRows source;  // tokens are one full group
+  int usual_count;    // of a group's rows, which sizes the grid
+  int top_k;
+  const int* pair_to_row;
   char* rows;
   Scales scales;
 };
 
-struct GroupedPlan {
-  int strips, splits;  // of a block's warps
-  int shares;          // the blocks that divide a tile's strips
-  int blocks;          // in all, without a sort: each tile then has its part of them, up to `shares`
-  int staged_steps;    // room for the tokens of a split, counted in steps of one token
-  int most_shared_bytes;
+// out[token] = the sum of the token's rows of y.
+struct Combine {
+  Floats y;
+  int columns;
+  const int* pair_to_row;  // null if nothing was sorted
+  bool is_weighted;        // whether the router's weights are still to be applied
+  bool discards;           // drops y from L2 once it is read; its rows must then be whole lines of 128 bytes
+  Addend addend;
+  char* out;
 };
 
-struct HopperLaunch {
-  int blocks;
-  int places;          // rows of the input if it has one for each place, or 0 if it has one for each token
-  int awaited_strips;  // of the first projection, if that is the previous kernel
-  bool keeps_rows;     // in L2: those that the first projection gathers, or that the second leaves for the combine
-  Scales input_scales, output_scales;
-  char* saved;  // pre-activations by slot, for training
-};
-
-// out[e] = the sum over an expert's places i of outer(a[order[i] / top_k], b[i]), or its transpose.
+// out[e] = the sum over an expert's rows i of outer(a[order[i] / top_k], b[i]), or its transpose.
 struct Wgrad {
   DType dtype;
   int experts, places, a_columns, b_columns, top_k;
   bool transposes;
   const char *a, *b;
   const int* offsets;  // [experts + 1]
-  const int* order;    // without it, a has a row for each place
+  const int* order;    // without it, a has a row for each of b's
   int* tickets;        // a counter, which starts at 0
   char* out;
 };
 
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
-constexpr int kMostShares = 32;
-void sort(TopK slots, TileTable table, int* shares, Stream stream);  // `shares` is scratch for [kMostShares, experts]
-void list_batches(MaskedRows batches, TileTable table, Stream stream);
-void clear_padding(MaskedRows batches, int columns, char* out, Stream stream);  // as a call's last kernel
+// `block_counts` is scratch for [kMaxSortBlocks, experts].
+void sort_pairs(const TopK& topk, const TileTable& table, int* block_counts, Stream stream);
+void list_masked_tiles(const MaskedRows& rows, const TileTable& table, Stream stream);
+// This also writes zeros to the rows of `out` that belong to no expert.
+void list_sorted_tiles(const SortedRows& rows, const TileTable& table, int columns, char* out, Stream stream);
+void clear_padding(const MaskedRows& rows, int columns, char* out, Stream stream);  // as a call's last kernel
 void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows_sort, Stream stream);
-// `discards` drops `y` from L2 once it is read. Its rows must then be whole lines of 128 bytes.
-void combine(Floats y, int columns, TopK slots, const int* places, bool weighted, bool discards, char* out,
-             Stream stream);
+void combine(const Combine& combine, const TopK& topk, Stream stream);
 
-void stream_direct(Gemm projection, TopK slots, int span, Stream stream);  // a warp takes `span` inputs
-void stream_grouped(Gemm projection, TopK slots, TileTable table, GroupedPlan plan, Stream stream);
-void hopper_project(Gemm projection, TileTable table, HopperLaunch plan, Stream stream);
-void sum_outer_products(Wgrad products, int blocks, Stream stream);
+void gemv_gemm(const Gemm& gemm, const TopK& topk, const gemv::Config& config, Stream stream);
+void streaming_gemm(const Gemm& gemm, const TopK& topk, const TileTable& table, const streaming::Config& config,
+                    Stream stream);
+void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream);
+void hopper_wgrad(Wgrad wgrad, int num_sms, Stream stream);
 
 }  // namespace moe

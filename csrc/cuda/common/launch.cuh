@@ -25,8 +25,6 @@ __device__ inline void pdl_launch_dependents() {
 #endif
 }
 
-__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();

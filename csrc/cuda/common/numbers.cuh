@@ -90,7 +90,7 @@ __device__ inline float silu(float gate, float up) {
 }
 
 // Comparisons, not fminf, so that a NaN stays one. Past 7 the tanh is 1, and the polynomial must not turn back.
-__device__ inline float gate(const Activation& a, float gate, float up) {
+__device__ inline float gate(const FittedActivation& a, float gate, float up) {
   gate = gate > a.limit ? a.limit : gate;
   up = fabsf(up) > a.limit ? copysignf(a.limit, up) : up;
   const float square = fminf(gate * gate, 49.f), half = 0.5f * gate;
@@ -99,11 +99,21 @@ __device__ inline float gate(const Activation& a, float gate, float up) {
 
 __device__ inline float relu2(float x) { return x < 0.f ? 0.f : x * x; }
 
-__host__ __device__ inline bool is_first(const Gemm& gemm) { return gemm.activation.function != Function::kNone; }
-__host__ __device__ inline bool is_gated(const Gemm& gemm) { return gemm.activation.function >= Function::kSilu; }
+__host__ __device__ inline bool is_gated(const Gemm& gemm) { return gemm.epilogue.activation.is_gated; }
+
+__host__ __device__ inline bool is_relu2(const Gemm& gemm) {
+  return gemm.epilogue.activation.function == Function::kRelu2;
+}
+__host__ __device__ inline bool gathers(const Gemm& gemm) { return gemm.layout == RowLayout::kGathered; }
+__host__ __device__ inline bool is_weighted(const Gemm& gemm) {
+  return gemm.epilogue.router_weight != RouterWeight::kNone;
+}
+__host__ __device__ inline bool weights_bias(const Gemm& gemm) {
+  return gemm.epilogue.router_weight == RouterWeight::kOnOutput;
+}
 
 // Whether the gate rows and the up rows are two separate halves of the weights.
-__host__ __device__ inline bool has_halves(const Gemm& gemm) { return is_gated(gemm) && !gemm.activation.interleaved; }
+__host__ __device__ inline bool has_halves(const Gemm& gemm) { return gemm.epilogue.activation.has_halves(); }
 __host__ __device__ inline int output_width(const Gemm& gemm) { return gemm.w.n >> is_gated(gemm); }
 
 }  // namespace moe

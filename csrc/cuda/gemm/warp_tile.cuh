@@ -5,7 +5,7 @@
 
 namespace moe::streaming {
 
-constexpr int kStripRows = 16;
+constexpr int kStripRows = kWarpN;
 
 struct Strips {
   unsigned apart, halves_apart;  // in rows

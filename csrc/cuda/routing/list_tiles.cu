@@ -1,5 +1,7 @@
-// What takes the place of the sort and the combine when rows come grouped by expert, as [experts, capacity]. A row's
-// place is its own number, so the second projection writes the result where it belongs.
+// The tile table for rows that come grouped by expert, which need neither a sort nor a combine, and the zeros in the
+// rows that no expert uses.
+//
+// A block serves an expert. Each of its warps adds up all the experts' tiles for itself, which spares any exchange.
 #include <algorithm>
 
 #include "cuda/common/rows.cuh"
@@ -7,55 +9,114 @@
 namespace moe {
 namespace {
 
-constexpr int kThreads = 256, kMaxBlocks = 2048, kVectorsPerBlock = 8 * kThreads;
+constexpr int kThreads = 256;
+constexpr int kMaxClearBlocks = 2048;
+constexpr int kVectorsPerClearBlock = 8 * kThreads;
 
-// A block serves an expert. Each warp adds up the experts' tiles for itself, which spares them any exchange.
-__global__ void __launch_bounds__(kThreads) list_kernel(MaskedRows b, TileTable table) {
-  pdl_wait();
-  pdl_launch_dependents();
-  const int expert = blockIdx.x, thread = threadIdx.x;
-  const int count = count_of(b, expert), first_row = expert * b.capacity;
-  int first_tile = 0, used_tiles = 0;
-  for (int other = thread % 32; other < b.experts; other += 32) {
-    const int tiles = ceil_div(count_of(b, other), table.block_m);
-    first_tile += other < expert ? tiles : 0, used_tiles += tiles;
-  }
-  for (int distance = 1; distance < 32; distance *= 2) {
-    first_tile += __shfl_xor_sync(kAllLanes, first_tile, distance);
-    used_tiles += __shfl_xor_sync(kAllLanes, used_tiles, distance);
-  }
-
-  for (int tile = thread; tile * table.block_m < count; tile += kThreads)
-    table.tiles[first_tile + tile] = {expert, first_tile, first_row, count};
-  for (int tile = used_tiles + expert * kThreads + thread; tile < table.max_tiles; tile += b.experts * kThreads)
-    table.tiles[tile] = {};
-  if (expert == 0 && thread < 2) table.work_counters[thread] = 0;
-  if (thread == 0) table.finished_tiles[expert] = 0;
-  for (int place = first_row + thread; place < first_row + count; place += kThreads)
-    table.row_to_token[place] = place, table.row_weights[place] = 1.f;
+__device__ int warp_sum(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
 }
 
-// No other kernel touches these rows, so they are written while the second projection's last tiles run.
-__global__ void __launch_bounds__(kThreads) clear_kernel(MaskedRows b, size_t vectors, uint4* out) {
-  pdl_launch_dependents();
-  const int expert = blockIdx.y, thread = blockIdx.x * kThreads + threadIdx.x;
-  out += vectors * expert * b.capacity;
-  for (size_t i = count_of(b, expert) * vectors + thread; i < b.capacity * vectors; i += gridDim.x * kThreads)
+// `rows.first_tile` and `used_tiles` arrive as each lane's part.
+__device__ void write_tiles(const TileTable& table, ExpertRows rows, int used_tiles, int num_experts) {
+  rows.first_tile = warp_sum(rows.first_tile);
+  used_tiles = warp_sum(used_tiles);
+  for (int tile = threadIdx.x; tile < ceil_div(rows.count, table.block_m); tile += kThreads)
+    table.tiles[rows.first_tile + tile] = rows;
+  const int first_unused = used_tiles + rows.expert * kThreads + threadIdx.x;
+  for (int tile = first_unused; tile < table.max_tiles; tile += num_experts * kThreads) table.tiles[tile] = {};
+  if (rows.expert == 0 && threadIdx.x < kNumWorkCounters) table.work_counters[threadIdx.x] = 0;
+  if (threadIdx.x == 0) table.finished_tiles[rows.expert] = 0;
+}
+
+// The blocks along x write zeros to out[begin : end].
+__device__ void clear(uint4* out, size_t begin, size_t end) {
+  for (size_t i = begin + blockIdx.x * kThreads + threadIdx.x; i < end; i += gridDim.x * kThreads)
     __stcs(out + i, uint4{});
-  if (expert == 0 && thread == 0) pdl_wait();
+}
+
+__global__ void __launch_bounds__(kThreads) list_masked_kernel(MaskedRows masked, TileTable table) {
+  pdl_wait();
+  pdl_launch_dependents();
+  const int expert = blockIdx.x;
+  ExpertRows rows{.expert = expert, .first_row = expert * masked.capacity, .count = count_of(masked, expert)};
+  int used_tiles = 0;
+  for (int other = threadIdx.x % 32; other < masked.experts; other += 32) {
+    const int tiles = ceil_div(count_of(masked, other), table.block_m);
+    if (other < expert) rows.first_tile += tiles;
+    used_tiles += tiles;
+  }
+  write_tiles(table, rows, used_tiles, masked.experts);
+}
+
+// Offsets count as their running maximum, clamped to the rows. Whatever they hold, the experts' rows are then disjoint,
+// and their tiles fit the table. Blocks past the last expert only help with the rows.
+__global__ void __launch_bounds__(kThreads)
+    list_sorted_kernel(SortedRows sorted, TileTable table, size_t row_vectors, uint4* out) {
+  pdl_wait();
+  pdl_launch_dependents();
+  const int expert = blockIdx.x;
+  const int lane = threadIdx.x % 32;
+  auto offset = [&](int i) { return min(max(__ldcg(sorted.offsets + min(i, sorted.experts)), 0), sorted.num_rows); };
+  const int first_used_row = offset(0);
+  int last_end = first_used_row;
+  int used_tiles = 0;
+  ExpertRows rows{.expert = expert};
+  for (int first = 0; first < sorted.experts; first += 32) {
+    const int other = first + lane;
+    int end = max(offset(other + 1), last_end);
+    for (int distance = 1; distance < 32; distance *= 2) end = max(end, __shfl_up_sync(kAllLanes, end, distance));
+    const int previous_end = __shfl_up_sync(kAllLanes, end, 1);
+    const int begin = lane ? previous_end : last_end;
+    const int tiles = ceil_div(end - begin, table.block_m);
+    if (other < expert) rows.first_tile += tiles;
+    used_tiles += tiles;
+    if (expert / 32 == first / 32) {
+      rows.first_row = __shfl_sync(kAllLanes, begin, expert % 32);
+      rows.count = __shfl_sync(kAllLanes, end - begin, expert % 32);
+    }
+    last_end = __shfl_sync(kAllLanes, end, 31);
+  }
+  if (expert < sorted.experts) write_tiles(table, rows, used_tiles, sorted.experts);
+
+  if (sorted.order)
+    for (int row = blockIdx.x * kThreads + threadIdx.x; row < sorted.num_rows; row += gridDim.x * kThreads)
+      table.row_to_token[row] = min(max(__ldcg(sorted.order + row), 0), sorted.num_rows - 1) / sorted.top_k;
+  clear(out, 0, first_used_row * row_vectors);
+  clear(out, last_end * row_vectors, sorted.num_rows * row_vectors);
+}
+
+// No other kernel touches these rows, so they are written while the last GEMM's last tiles run.
+__global__ void __launch_bounds__(kThreads) clear_padding_kernel(MaskedRows masked, size_t row_vectors, uint4* out) {
+  pdl_launch_dependents();
+  const int expert = blockIdx.y;
+  clear(out + row_vectors * expert * masked.capacity, count_of(masked, expert) * row_vectors,
+        masked.capacity * row_vectors);
+  if (expert == 0 && blockIdx.x == 0 && threadIdx.x == 0) pdl_wait();
+}
+
+int blocks_to_clear(size_t vectors, int max_blocks) {
+  return 1 + std::min<size_t>(vectors / kVectorsPerClearBlock, max_blocks);
 }
 
 }  // namespace
 
-void list_batches(MaskedRows batches, TileTable table, Stream stream) {
-  launch(list_kernel, batches.experts, kThreads, 0, stream, batches, table);
+void list_masked_tiles(const MaskedRows& rows, const TileTable& table, Stream stream) {
+  launch(list_masked_kernel, rows.experts, kThreads, 0, stream, rows, table);
 }
 
-void clear_padding(MaskedRows batches, int columns, char* out, Stream stream) {
-  const size_t vectors = columns / 8;
-  const int blocks = 1 + std::min<size_t>(batches.capacity * vectors / kVectorsPerBlock, kMaxBlocks / batches.experts);
-  launch(clear_kernel, dim3(blocks, batches.experts), kThreads, 0, stream, batches, vectors,
-         reinterpret_cast<uint4*>(out));
+void list_sorted_tiles(const SortedRows& rows, const TileTable& table, int columns, char* out, Stream stream) {
+  const size_t row_vectors = columns / 8;
+  // Usually there is nothing to clear, so no more blocks than start at once.
+  const int blocks = std::max(rows.experts, blocks_to_clear(rows.num_rows * row_vectors, kMaxClearBlocks / 8));
+  launch(list_sorted_kernel, blocks, kThreads, 0, stream, rows, table, row_vectors, reinterpret_cast<uint4*>(out));
+}
+
+void clear_padding(const MaskedRows& rows, int columns, char* out, Stream stream) {
+  const size_t row_vectors = columns / 8;
+  const dim3 grid(blocks_to_clear(rows.capacity * row_vectors, kMaxClearBlocks / rows.experts), rows.experts);
+  launch(clear_padding_kernel, grid, kThreads, 0, stream, rows, row_vectors, reinterpret_cast<uint4*>(out));
 }
 
 }  // namespace moe

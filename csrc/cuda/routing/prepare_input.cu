@@ -61,9 +61,9 @@ __device__ void prepare_row(const uint4* input, int row, int vectors, bool to_in
         scale = largest_of_lanes(largest<T>(batch[j], kLeastMaximum), kVectorsPerGroup) * (1.f / kFp8Max);
       if (scheme != Scaling::kNone) scales[j] = scale, codes[j] = round_vector<T>(batch[j], scale, to_integers);
     }
-    if (out.places) pdl_wait();
-    for (int pick = 0; pick < (out.places ? out.top_k : 1); ++pick) {
-      const int64_t to = out.places ? __ldcg(out.places + row * out.top_k + pick) : row;
+    if (out.pair_to_row) pdl_wait();
+    for (int pick = 0; pick < (out.pair_to_row ? out.top_k : 1); ++pick) {
+      const int64_t to = out.pair_to_row ? __ldcg(out.pair_to_row + row * out.top_k + pick) : row;
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const int i = first + 32 * j + lane;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(32 * kWarps)
     prepare_kernel(const uint4* input, int vectors, bool to_integers, Prepared out, bool follows_sort) {
   if (!follows_sort) pdl_wait();  // of what is read here, the sort writes only the places
   pdl_launch_dependents();
-  const int count = count_of(out.batches, blockIdx.z), first_row = blockIdx.z * out.batches.capacity;
+  const int count = count_of(out.source, blockIdx.z), first_row = blockIdx.z * out.source.capacity;
   for (int i = blockIdx.x * kWarps + threadIdx.y; i < count; i += gridDim.x * kWarps)
     prepare_row<T>(input, first_row + i, vectors, to_integers, out);
   if (follows_sort && (blockIdx.x | blockIdx.y | blockIdx.z) == 0) pdl_wait();
@@ -95,7 +95,7 @@ void prepare(Floats input, int columns, Kind kind, Prepared output, bool follows
   const auto kernel = input.dtype == DType::kBf16 ? prepare_kernel<bf16> : prepare_kernel<half>;
   const dim3 grid(ceil_div(output.usual_count, kWarps),
                   output.scales.scaling == Scaling::kToken ? 1 : ceil_div(columns / 8, kVectorsPerBatch),
-                  output.batches.experts);
+                  output.source.experts);
   launch(kernel, grid, dim3(32, kWarps), 0, stream, static_cast<const uint4*>(input.data), columns / 8,
          kind == Kind::kInt8, output, follows_sort);
 }

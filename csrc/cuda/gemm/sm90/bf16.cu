@@ -3,10 +3,10 @@
 
 namespace moe {
 
-extern template void project_in<half>(const Gemm&, const TileTable&, const HopperLaunch&, Stream);
+extern template void project_in<half>(const Gemm&, const TileTable&, const sm90::Config&, Stream);
 
-void hopper_project(Gemm gemm, TileTable table, HopperLaunch plan, Stream stream) {
-  (gemm.dtype == DType::kBf16 ? project_in<bf16> : project_in<half>)(gemm, table, plan, stream);
+void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
+  (gemm.dtype == DType::kBf16 ? project_in<bf16> : project_in<half>)(gemm, table, config, stream);
 }
 
 }  // namespace moe

@@ -58,7 +58,7 @@ struct Epilogue {
     const int tokens = tile.count - token(0, 0, 0);
     auto to = [&](int n, int r, int c) { return row_at(matrix, row_of_token(token(n, r, c)), pitch * sizeof(Word)); };
     Word* const rows[] = {to(0, 0, 0), to(0, 1, 0)};
-    auto put = [reused = Reused(job.plan.keeps_rows && !is_first(job.gemm))](Word* to, Word value) {
+    auto put = [reused = Reused(job.config.keeps_output)](Word* to, Word value) {
       if constexpr (std::is_same_v<Word, uint2>) reused.store(to, value);  // as the second projection's words are
       else *to = value;
     };
@@ -99,17 +99,16 @@ struct Epilogue {
   __device__ void save() const {
     const int quads = job.gemm.w.n / 4;
     auto slot = [&](int token) { return terms.slots[token]; };
-    if (!has_halves(job.gemm)) return store(reinterpret_cast<uint2*>(job.plan.saved), quads, slot, whole);
-    uint32_t* gates = reinterpret_cast<uint32_t*>(job.plan.saved);
+    if (!has_halves(job.gemm)) return store(reinterpret_cast<uint2*>(job.gemm.epilogue.saved), quads, slot, whole);
+    uint32_t* gates = reinterpret_cast<uint32_t*>(job.gemm.epilogue.saved);
     store(gates, 2 * quads, slot, [](Quad q) { return pack<T>(q.a0, q.a1); });
     store(gates + quads, 2 * quads, slot, [](Quad q) { return pack<T>(q.b0, q.b1); });
   }
 
   // Leaves a gated quad's two results in its first pair.
   __device__ void apply_gate() const {
-    const Activation& a = job.gemm.activation;
-    if (a.function == Function::kSilu)
-      return each([](Quad q, auto...) { q.a0 = silu(q.a0, q.b0), q.a1 = silu(q.a1, q.b1); });
+    const FittedActivation& a = job.gemm.epilogue.activation;
+    if (a.is_plain_silu) return each([](Quad q, auto...) { q.a0 = silu(q.a0, q.b0), q.a1 = silu(q.a1, q.b1); });
     each([&](Quad q, auto...) {
       q.a0 = gate(a, q.a0, a.interleaved ? q.a1 : q.b0);
       q.a1 = gate(a, a.interleaved ? q.b0 : q.a1, q.b1);
@@ -135,7 +134,7 @@ struct Epilogue {
       if (!kIsUpright && lane < 4) atomicMax(terms.maxima + token(n, r, c), __float_as_uint(own));
     });
     if (!kIsUpright) asm volatile("bar.sync 1, %0;" ::"n"(32 * kMultiplyingWarps) : "memory");
-    const Scales& scales = job.plan.output_scales;
+    const Scales& scales = job.gemm.epilogue.output_scales;
     each_token([&](int n, int r, int c) {
       const float largest = kIsUpright ? most_of(n, r, c) : __uint_as_float(terms.maxima[token(n, r, c)]);
       const float scale = fmaxf(largest, kLeastMaximum) * (1.f / kFp8Max);
@@ -148,15 +147,15 @@ struct Epilogue {
 
   __device__ void run() const {
     if (job.has_terms) apply_terms();
-    if (job.plan.saved) save();
+    if (job.gemm.epilogue.saved) save();
     if (!is_gated(job.gemm)) {
-      if (is_first(job.gemm))
+      if (is_relu2(job.gemm))
         each([](Quad q, auto...) { q.a0 = relu2(q.a0), q.a1 = relu2(q.a1), q.b0 = relu2(q.b0), q.b1 = relu2(q.b1); });
       return store_output(whole);
     }
     apply_gate();
     if constexpr (std::is_same_v<typename Product::Input, fp8>) {
-      const Scales& scales = job.plan.output_scales;
+      const Scales& scales = job.gemm.epilogue.output_scales;
       if constexpr (Product::kScalesEachStep)
         if (scales.scaling == Scaling::kGroup) scale_by_group();
       const float factor = scales.scaling == Scaling::kStatic ? __fdividef(1.f, __ldg(scales.data)) : 1.f;

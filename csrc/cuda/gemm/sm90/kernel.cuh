@@ -35,7 +35,7 @@ __device__ inline void prepare_block(const Job& job, int warp) {
   if (warp == 0) prefetch_map(job.values), header->cued.start(1);
   if (warp == 2 && Product::kScaleBytes && job.gemm.w.group_scales) prefetch_map(job.scales);
   if (warp == 2 && Product::kScaleBytes && job.gemm.w.zeros) prefetch_map(job.zeros);
-  if (warp == 3 && job.plan.places) prefetch_map(job.inputs);
+  if (warp == 3 && !gathers(job.gemm)) prefetch_map(job.inputs);
   header->full[warp].start(1 + kGatherThreads), header->other_empty[warp].start(1);
   header->empty[warp].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
   if (warp / kEntries == 1) {
@@ -47,25 +47,25 @@ __device__ inline void prepare_block(const Job& job, int warp) {
 template <class Product>
 __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp == 1 && is_first(job.gemm)) prefetch_weights<Product>(job);
+  if (warp == 1 && job.gemm.dependency == Dependency::kEverything) prefetch_weights<Product>(job);
   if (is_elected()) prepare_block<Product>(job, warp);
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if (job.sharers > 1) sync_cluster();
+  if (job.config.cluster_size > 1) sync_cluster();
   __syncthreads();
-  if (is_first(job.gemm)) pdl_wait();
+  if (job.gemm.dependency == Dependency::kEverything) pdl_wait();
   pdl_launch_dependents();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
     if (warp == 0) deal_tiles<Product>(job);
     else if (warp == 1) load_weights<Product>(job);
-    else if (!job.plan.places) load_tokens<Product, GatheredTokens<Product>>(job);
+    else if (gathers(job.gemm)) load_tokens<Product, GatheredTokens<Product>>(job);
     else load_tokens<Product, AdjacentTokens<Product>>(job);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Product::kRegisters));
     Ring ring{job};
     for_each_tile([&](Tile tile, Turn turn) __attribute__((always_inline)) {
-      if constexpr (Product::kWidest < kMaxTokens)
+      if constexpr (Product::kWidest < kMaxBlockM)
         if (tile.count > Product::kWidest) return compute<Product, true>(job, tile, turn, ring, warp / 4 - 1);
       compute<Product, false>(job, tile, turn, ring, warp / 4 - 1);
     });

@@ -30,10 +30,10 @@ template <class Product>
 __device__ inline void load_weights(const Job& job) {
   const Gemm& gemm = job.gemm;
   const bool has_scales = Product::kScaleBytes && gemm.w.group_scales, has_zeros = Product::kScaleBytes && gemm.w.zeros;
-  constexpr int kBoxBytes = Product::kRowBytes * kTileRows / 2;
-  const int bytes = 2 * kBoxBytes + (has_scales * Product::kScaleBytes + has_zeros) * job.groups_per_step * kTileRows;
+  constexpr int kBoxBytes = Product::kRowBytes * kBlockN / 2;
+  const int bytes = 2 * kBoxBytes + (has_scales * Product::kScaleBytes + has_zeros) * job.groups_per_step * kBlockN;
   const int rank = rank_of(job);
-  const bool shares = Product::kMayShare && job.sharers > 1;
+  const bool shares = Product::kMayShare && job.config.cluster_size > 1;
   Ring ring{job};
   for_each_tile([&](Tile tile, Turn) {
     for (int step = 0; step < job.steps; ++step, ring.advance(), __syncwarp()) {
@@ -50,7 +50,7 @@ __device__ inline void load_weights(const Job& job) {
         const Box box(gemm, tile.expert, tile.strip, pair, step * Product::kRowBytes);
         if (!shares || pair == rank) copy_box(ring.data() + pair * kBoxBytes, job.values, ring.full(), box.at, shares);
       }
-      const int groups[] = {tile.strip * kTileRows >> has_halves(gemm), 0,
+      const int groups[] = {tile.strip * kBlockN >> has_halves(gemm), 0,
                             step * Product::kStepInputs >> gemm.w.group_shift, tile.expert};
       if (has_scales) copy_box(ring.data() + job.scales_offset, job.scales, ring.full(), groups);
       if (has_zeros) copy_box(ring.data() + job.zeros_offset, job.zeros, ring.full(), groups);
@@ -73,13 +73,13 @@ __device__ inline uint32_t after_forming(const Value* const (&pointers)[kCount])
 // slots, so every instruction counts: rows are copied in runs, with no test for each.
 template <class Product>
 struct GatheredTokens {
-  static constexpr int kRowsAtOnce = kGatherThreads / 8, kRowsEach = kMaxTokens / kRowsAtOnce;
+  static constexpr int kRowsAtOnce = kGatherThreads / 8, kRowsEach = kMaxBlockM / kRowsAtOnce;
 
   const unsigned row = threadIdx.x % kGatherThreads / 8, column = threadIdx.x % 8;
   unsigned sources[kRowsEach] = {};  // in vectors of 16 bytes
   const Reused reused;
 
-  __device__ GatheredTokens(const Job& job, Tile tile) : reused(job.plan.keeps_rows) {
+  __device__ GatheredTokens(const Job& job, Tile tile) : reused(job.config.keeps_input) {
 #pragma unroll
     for (int i = 0; i < kRowsEach; ++i)
       if (i * kRowsAtOnce < tile.count) sources[i] = source_of(job, tile, row + i * kRowsAtOnce);
@@ -138,15 +138,15 @@ struct AdjacentTokens {
 template <class Product, class Tokens>
 __device__ inline void load_tokens(const Job& job) {
   const Weights& w = job.gemm.w;
-  const Scales& scales = job.plan.input_scales;
+  const Scales& scales = job.gemm.input_scales;
   const unsigned thread = threadIdx.x % kGatherThreads;
   const bool has_block = thread < 2 * kQuads / 8;
   const float* weight_scales = w.group_scales ? reinterpret_cast<const float*>(w.group_scales) : &kNoScale;
   Ring ring{job};
-  if (!job.plan.awaited_strips) pdl_wait();
+  if (!job.config.awaited_n_tiles) pdl_wait();
   for_each_tile([&](Tile tile, Turn) {
-    if (job.plan.awaited_strips)
-      wait_for_count(job.table.finished_tiles + tile.expert, tile.siblings * job.plan.awaited_strips);
+    if (job.config.awaited_n_tiles)
+      wait_for_count(job.table.finished_tiles + tile.expert, tile.siblings * job.config.awaited_n_tiles);
     unsigned token_scales[2] = {}, weight_scale = 0;
     if constexpr (Product::kScalesEachStep)
       for (int i = 0; i < 2; ++i) token_scales[i] = source_of(job, tile, thread + i * kGatherThreads);

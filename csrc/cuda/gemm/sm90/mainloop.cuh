@@ -18,7 +18,7 @@ struct ProductBase {
   using Input = Operand;
   static constexpr int kRowBytes = kBytesOfRow, kPanels = kPanelsOfStep;
   static constexpr int kStepInputs = kPanels * kPanelBytes / sizeof(Input);
-  static constexpr int kNarrowest = 16, kWidest = kMaxTokens, kGrain = 16;
+  static constexpr int kNarrowest = 16, kWidest = kMaxBlockM, kGrain = 16;
   static constexpr int kRegisters = 224;  // of a multiplying thread; the loaders get the rest
   static constexpr int kScaleBytes = 0;   // of a scale for each row and group
   static constexpr bool kHasBlocks = false, kScalesEachStep = false, kScalesTokensLast = false;
@@ -27,13 +27,13 @@ struct ProductBase {
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const Ring& ring, int index) {
-    return ring.data() + kTileRows * kRowBytes + index * ring.job.width * kPanelBytes;
+    return ring.data() + kBlockN * kRowBytes + index * ring.job.config.block_m * kPanelBytes;
   }
   __device__ static uint64_t weights(const Ring& ring, int pair, int group = 0) {
     return operand(ring.data() + (2 * pair + group) * kQuads * kRowBytes);
   }
   __device__ static uint64_t tokens(const Ring& ring, int group = 0) {
-    return operand(panel(ring, 0) + group * kMaxTokens / 2 * kPanelBytes);
+    return operand(panel(ring, 0) + group * kMaxBlockM / 2 * kPanelBytes);
   }
 };
 

@@ -8,7 +8,7 @@ namespace moe {
 template <class T>
 struct Blockwise : ProductBase<T, fp8, 128, 1> {
   static constexpr int kWidest = 64, kGrain = 64;
-  static constexpr int kNextPair = kTileRows / 2 * kPanelBytes / 16;  // added to an operand
+  static constexpr int kNextPair = kBlockN / 2 * kPanelBytes / 16;  // added to an operand
   static constexpr bool kHasBlocks = true, kScalesEachStep = true;
 
   template <int kWidth>

@@ -27,14 +27,13 @@ struct Expanded : ProductBase<typename Format::T, typename Format::T, 16 * Forma
         : job(job), lane(threadIdx.x % 32), warp(4 * group + threadIdx.x / 32 % 4) {
       const unsigned quad = 8 * warp + lane / 4;
       for (int pair = 0; pair < 2; ++pair)
-        first_scale[pair] = has_halves(job.gemm) ? pair * kTileRows / 2 + 2 * quad : 4 * quad + 2 * pair;
+        first_scale[pair] = has_halves(job.gemm) ? pair * kBlockN / 2 + 2 * quad : 4 * quad + 2 * pair;
       pin<2>(first_scale);
     }
 
     __device__ Factors read_factors(const Ring& ring, int k, int pair) const {
       const Weights& w = job.gemm.w;
-      const unsigned index =
-          first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * kTileRows;
+      const unsigned index = first_scale[pair] + (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * kBlockN;
       const char* scales = ring.data() + job.scales_offset + index * kScaleBytes;
       Factors f = Format::absent(w);
       if (kHasBlocks) f.scales = __float_as_uint(ring.block_scales().weights[pair][warp]);

@@ -12,7 +12,9 @@
 
 namespace moe {
 
-constexpr int kQuads = 64, kTileRows = 4 * kQuads, kMaxTokens = 128;
+using sm90::kBlockN;
+using sm90::kMaxBlockM;
+constexpr int kQuads = kBlockN / 4;
 constexpr int kPanelBytes = 128;  // of each token
 constexpr int kMaxStages = 12, kEntries = 4;
 constexpr int kGatherThreads = 64, kMultiplyingWarps = 8;
@@ -21,11 +23,10 @@ struct Job {
   CUtensorMap values, scales, zeros, inputs;
   Gemm gemm;
   TileTable table;
-  HopperLaunch plan;
+  sm90::Config config;
   int strips, steps;
-  int width, sharers;  // the most tokens of a tile, and the blocks of a cluster, whose tiles have the same weights
-  int band;            // the most turns of an expert that cross the strips together
-  int cue;             // the step at which the next ticket is drawn
+
+  int cue;  // the step at which the next ticket is drawn
   int stages, stage_bytes;
   int groups_per_step;
   unsigned input_vectors;           // of 16 bytes, in a row
@@ -34,7 +35,7 @@ struct Job {
   bool has_terms;
 };
 
-__device__ inline int rank_of(const Job& job) { return blockIdx.x & job.sharers - 1; }
+__device__ inline int rank_of(const Job& job) { return blockIdx.x & job.config.cluster_size - 1; }
 
 // The first row of a quad's pair.
 __device__ inline int row_of(const Gemm& gemm, int strip, int quad, int pair) {
@@ -51,15 +52,15 @@ struct Tile {
 // The row of the input that holds a tile's token. Past the tile's end it is the last token's.
 __device__ inline int source_of(const Job& job, Tile tile, int token) {
   const int place = tile.first_row + min(token, tile.count - 1);
-  return job.plan.places ? place : __ldcg(job.table.row_to_token + place);
+  return gathers(job.gemm) ? __ldcg(job.table.row_to_token + place) : place;
 }
 
 // What the epilogue makes of a sum: (sum * row scale * token.x + bias) * token.y.
 struct Terms {
   float4 scales[kQuads], biases[kQuads];
-  float2 tokens[kMaxTokens];
-  int slots[kMaxTokens];
-  unsigned maxima[kMaxTokens / 2];
+  float2 tokens[kMaxBlockM];
+  int slots[kMaxBlockM];
+  unsigned maxima[kMaxBlockM / 2];
 };
 
 struct Entry {
@@ -70,7 +71,7 @@ struct Entry {
 
 // A stage's scales in block FP8.
 struct BlockScales {
-  float tokens[kMaxTokens];
+  float tokens[kMaxBlockM];
   float weights[2][kQuads / 8];  // by pair
 };
 

@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 1) outer_kernel(const __grid_constan
 
 }  // namespace
 
-void sum_outer_products(Wgrad p, int blocks, Stream stream) {
+void hopper_wgrad(Wgrad p, int blocks, Stream stream) {
   const auto kernel = p.dtype == DType::kBf16 ? outer_kernel<bf16> : outer_kernel<half>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory)));
   const cuuint64_t places = p.places, of_a = p.a_columns, of_b = p.b_columns, experts = p.experts;

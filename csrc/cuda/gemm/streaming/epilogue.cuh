@@ -19,7 +19,7 @@ struct Epilogue {
 
   __device__ Epilogue(const Job& job, const Tile& tile, uint32_t memory)
       : job(job), tile(tile), exchange(memory + 16 * (32 * (threadIdx.y * blockDim.z + threadIdx.z) + lane_id())) {
-    const float own = job.gemm.weighted ? widen(tile.weight, tile.weight_dtype) : 1.f;
+    const float own = is_weighted(job.gemm) ? widen(tile.weight, tile.weight_dtype) : 1.f;
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i)
       weights[i / 2][i % 2] = __shfl_sync(kAllLanes, own, i / 2 * 8 + first_token + i % 2);
@@ -43,7 +43,7 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float bias = widen(biases[i / 2], job.gemm.w.bias.dtype);
-      sums[i] = fmaf(sums[i], scales[i / 2], is_first(job.gemm) ? bias : bias * weights[column][i % 2]);
+      sums[i] = fmaf(sums[i], scales[i / 2], weights_bias(job.gemm) ? bias * weights[column][i % 2] : bias);
     }
   }
 
@@ -71,15 +71,16 @@ struct Epilogue {
         if (token + i < tile.count) to[8 * strip + at] = word(sums[i], sums[2 + i]);
       }
     };
-    if (!is_first(gemm)) return each_token(g, [](float even, float odd) { return pack<T>(even, odd); });
-    if (!is_gated(gemm)) return each_token(g, [](float even, float odd) { return pack<T>(relu2(even), relu2(odd)); });
+    if (gemm.epilogue.activation.function == Function::kIdentity)
+      return each_token(g, [](float even, float odd) { return pack<T>(even, odd); });
+    if (is_relu2(gemm)) return each_token(g, [](float even, float odd) { return pack<T>(relu2(even), relu2(odd)); });
     if (has_halves(gemm))  // a lane gives one of its rows for one of the other half, and then has a gate and its up
       for (int i = 0; i < 2; ++i) {
         const float other = __shfl_xor_sync(kAllLanes, g < 4 ? sums[2 + i] : sums[i], 16);
         sums[i] = g < 4 ? sums[i] : other, sums[2 + i] = g < 4 ? other : sums[2 + i];
       }
     each_token(has_halves(gemm) ? g % 4 * 2 + g / 4 : g,
-               [&](float first, float second) { return T(gate(gemm.activation, first, second)); });
+               [&](float first, float second) { return T(gate(gemm.epilogue.activation, first, second)); });
   }
 };
 

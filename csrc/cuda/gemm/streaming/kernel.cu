@@ -30,9 +30,10 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
     constexpr unsigned kTokenBytes = 2 * Ring<Format>::kStepInputs;           // of a step
     constexpr bool kSkipsHalves = kColumns == 1 && Format::kScaleBytes == 1;  // of a last step: FP4 is dear to expand
     const Gemm& gemm = job.gemm;
-    if (is_first(gemm)) pdl_wait(), pdl_launch_dependents();
+    const bool awaits_input = gemm.dependency == Dependency::kInput;
+    if (!awaits_input) pdl_wait(), pdl_launch_dependents();
     Share share{int(blockIdx.z * gridDim.y + blockIdx.y), int(blockIdx.x), int(gridDim.x)};
-    const Tile tile = kColumns > 1 || job.table.tiles ? sorted_tile(job, share.tile) : unsorted_tile(job, share);
+    const Tile tile = kColumns > 1 || !job.is_unsorted ? sorted_tile(job, share.tile) : unsorted_tile(job, share);
     if (tile.count == 0) return share.tile == 0 ? pdl_wait() : void();
 
     const int first_strip = share.first_strip(job) + threadIdx.y, end = share.first_strip(job, 1);
@@ -57,9 +58,9 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
 
     // Copies end in order, so the first projection's tokens go ahead of its second step. The second projection lets the
     // next kernel start only after its wait, or that one's blocks would take the room of its own.
-    if (is_first(gemm)) stage(0);
+    if (!awaits_input) stage(0);
     ring.refill();
-    if (!is_first(gemm)) pdl_wait(), pdl_launch_dependents(), stage(0), commit_copies();
+    if (awaits_input) pdl_wait(), pdl_launch_dependents(), stage(0), commit_copies();
     wait_for_copies<1>();
     __syncthreads();
 
@@ -95,14 +96,14 @@ __global__ void __launch_bounds__(256, kColumns == 1 ? 3 : 2) grouped_kernel(con
 }
 
 template <class Format>
-void project(const Gemm& gemm, const TopK& slots, const TileTable& table, const GroupedPlan& plan, Stream stream) {
+void project(const Gemm& gemm, const TopK& slots, const TileTable& table, const Config& plan, Stream stream) {
   const Weights& w = gemm.w;
-  const int all_steps = ceil_div(w.k, Ring<Format>::kStepInputs), steps = ceil_div(all_steps, plan.splits);
-  Job job{gemm, slots, table, Strips::of(gemm), w.n / kStripRows, plan.shares, steps, plan.staged_steps};
-  const dim3 block(32, plan.strips, ceil_div(all_steps, steps));
+  const int all_steps = ceil_div(w.k, Ring<Format>::kStepInputs), steps = ceil_div(all_steps, plan.split_k);
+  Job job{gemm, slots, table, Strips::of(gemm), w.n / kStripRows, plan.blocks_n, steps, plan.staged_k_tiles};
+  const dim3 block(32, plan.warps_n, ceil_div(all_steps, steps));
   job.step_inputs = block.z * Ring<Format>::kStepInputs, job.step_bytes = block.z * kStepBytes;
   job.last_step = (steps - 1) * job.step_inputs;
-  job.round_rows = plan.strips * job.layout.apart;
+  job.round_rows = plan.warps_n * job.layout.apart;
   job.round_bytes = job.round_rows * w.row_stride - (steps - 1) * job.step_bytes;
   job.group_apart = w.n / 8;
   job.expert_scales = Format::kHasBlocks ? ceil_div(w.n, kFp8Block) : w.num_groups * job.group_apart;
@@ -110,20 +111,23 @@ void project(const Gemm& gemm, const TopK& slots, const TileTable& table, const 
   job.has_terms = w.row_scales || w.bias.data, job.has_scales = w.group_scales, job.has_zeros = w.zeros;
 
   const int tiles = std::min(table.max_tiles, 1 << 15);
-  const dim3 grid = table.tiles ? dim3(plan.shares, tiles, ceil_div(table.max_tiles, tiles)) : dim3(plan.blocks);
+  job.is_unsorted = plan.unsorted_blocks > 0;
+  const dim3 grid =
+      !job.is_unsorted ? dim3(plan.blocks_n, tiles, ceil_div(table.max_tiles, tiles)) : dim3(plan.unsorted_blocks);
   job.tokens_at = block.y * block.z * 2 * Ring<Format>::kStageBytes;
-  job.sums_at = job.tokens_at + block.z * plan.staged_steps * 2 * Ring<Format>::kStepInputs;
+  job.sums_at = job.tokens_at + block.z * plan.staged_k_tiles * 2 * Ring<Format>::kStepInputs;
   job.sums_bytes = block.z > 1 ? block.y * block.z * 32 * sizeof(float4) : 0;
   const int bytes = job.sums_at + 2 * job.sums_bytes;
   const auto kernel = table.block_m <= kColumnTokens ? grouped_kernel<Format, 1> : grouped_kernel<Format, 4>;
   if (bytes > 48 << 10)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.most_shared_bytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, plan.max_shared_bytes));
   launch(kernel, grid, block, bytes, stream, job);
 }
 
 }  // namespace
 }  // namespace moe::streaming
 
-void moe::stream_grouped(Gemm gemm, TopK slots, TileTable table, GroupedPlan plan, Stream stream) {
+void moe::streaming_gemm(const Gemm& gemm, const TopK& slots, const TileTable& table, const streaming::Config& plan,
+                         Stream stream) {
   with_format(gemm, [&](auto format) { streaming::project<decltype(format)>(gemm, slots, table, plan, stream); });
 }

@@ -10,7 +10,7 @@
 
 namespace moe::streaming {
 
-constexpr int kStepBytes = 128, kColumnTokens = 8;
+constexpr int kStepBytes = kTileBytes, kColumnTokens = kMmaTokens;
 
 struct Job {
   Gemm gemm;
@@ -23,7 +23,7 @@ struct Job {
   unsigned expert_scales, group_apart;     // counted in the scales of half strips
   unsigned last_input, output_pitch;
   unsigned tokens_at, sums_at, sums_bytes;  // in shared memory, which starts with the warps' rings
-  bool has_terms, has_scales, has_zeros;
+  bool is_unsorted, has_terms, has_scales, has_zeros;
 };
 
 // Makes ptxas keep a value, where it would rather work it out again in every step.
@@ -55,8 +55,8 @@ __device__ inline Tile sorted_tile(const Job& job, int index) {
   if (run.count == 0) return {};
   const int before = (index - run.first_tile) * table.block_m, count = min(run.count - before, table.block_m);
   const unsigned place = run.first_row + before + min(lane_id(), count - 1);
-  const unsigned source = is_first(job.gemm) ? __ldcg(table.row_to_token + place) : place;
-  const uint32_t weight = job.gemm.weighted ? __float_as_uint(__ldcg(table.row_weights + place)) : 0;
+  const unsigned source = gathers(job.gemm) ? __ldcg(table.row_to_token + place) : place;
+  const uint32_t weight = is_weighted(job.gemm) ? __float_as_uint(__ldcg(table.row_weights + place)) : 0;
   return {run.expert, count, place, source, weight, DType::kFp32};
 }
 
@@ -78,8 +78,8 @@ __device__ inline Tile unsorted_tile(const Job& job, Share& share) {
 #pragma unroll 1
   for (int i = 1; i < count; ++i)
     if (i <= lane) members &= members - 1;
-  const unsigned slot = __ffs(members) - 1, source = is_first(job.gemm) ? quotient(slot, s.top_k) : slot;
-  const uint32_t weight = job.gemm.weighted ? read_bits(s.weights, slot) : 0;
+  const unsigned slot = __ffs(members) - 1, source = gathers(job.gemm) ? quotient(slot, s.top_k) : slot;
+  const uint32_t weight = is_weighted(job.gemm) ? read_bits(s.weights, slot) : 0;
   return {__shfl_sync(kAllLanes, expert, leader), count, slot, source, weight, s.weights.dtype};
 }
 

@@ -1,0 +1,166 @@
+// Turns a plan and a call's addresses into the launchers' arguments. Every decision has been made.
+#include "cuda/run.h"
+
+#include <bit>
+
+namespace moe {
+namespace {
+
+using plan::GemmPlan;
+using plan::InputPlan;
+using plan::Kernel;
+using plan::TablePlan;
+using plan::TableSource;
+
+constexpr int kWholeRowShift = 31;  // puts every input into group 0
+
+// The odd polynomial inside the tanh. GELU's is a fit, within 3e-5 of the exact function everywhere.
+FittedActivation fit(const Activation& activation) {
+  switch (activation.function) {
+    case Function::kIdentity:
+    case Function::kRelu2: return {activation};
+    case Function::kGelu: return {activation, 0.797507884f, 0.037005646f, -0.000351517f};
+    case Function::kGeluTanh: return {activation, 0.7978845608f, 0.0356774081f};
+    case Function::kSwish: break;
+  }
+  const bool is_plain =
+      activation.has_halves() && activation.alpha == 1.f && activation.limit == kNoLimit && activation.shift == 0.f;
+  return {activation, activation.alpha / 2, 0.f, 0.f, is_plain};
+}
+
+Weights weights_of(const WeightSpec& spec, const WeightData& data) {
+  const bool has_groups = spec.group_size > 0;
+  return {
+      .kind = spec.codes.kind,
+      .num_experts = spec.num_experts,
+      .n = spec.n,
+      .k = spec.k,
+      .expert_stride = spec.expert_stride,
+      .row_stride = uint32_t(spec.row_stride),
+      .num_groups = has_groups ? ceil_div(spec.k, spec.group_size) : 1,
+      .group_shift = has_groups ? std::countr_zero(unsigned(spec.group_size)) : kWholeRowShift,
+      .scale_dtype = spec.scale_dtype,
+      .values = data.values,
+      .group_scales = has_groups ? data.scale : nullptr,
+      .zeros = data.zp,
+      .row_scales = has_groups ? data.global_scale : reinterpret_cast<const float*>(data.scale),
+      .bias = {data.bias, spec.bias_dtype},
+  };
+}
+
+TileTable table_of(const TablePlan& plan, const plan::Rows& rows, const Context& context) {
+  TileTable table{.block_m = plan.block_m, .max_tiles = plan.max_tiles, .dense_rows = rows.count()};
+  if (plan.source == TableSource::kNone) return table;
+  table.tiles = context.at<ExpertRows>(plan.tiles);
+  table.work_counters = context.at<int>(plan.work_counters);
+  table.finished_tiles = context.at<int>(plan.finished_tiles);
+  if (rows.layout == RowLayout::kGathered) table.row_to_token = context.at<int>(plan.row_to_token);
+  if (plan.source == TableSource::kSort) {
+    table.pair_to_row = context.at<int>(plan.pair_to_row);
+    table.row_to_pair = context.at<int>(plan.row_to_pair);
+    table.row_weights = context.at<float>(plan.row_weights);
+  }
+  return table;
+}
+
+Scales scales_of(const InputPlan& input, const WeightData& w, const Context& context) {
+  // Nothing writes a static scale.
+  float* data = input.scaling == Scaling::kStatic ? const_cast<float*>(w.input_scale) : context.at<float>(input.scales);
+  return {input.scaling, input.scale_row_stride, input.scale_group_stride, data};
+}
+
+Gemm gemm_of(const GemmPlan& plan, const WeightData& w, const char* input, char* output, const Context& context) {
+  const plan::GemmProblem& problem = plan.problem;
+  return {
+      .layout = plan.input.permutes ? RowLayout::kContiguous : problem.rows.layout,
+      .w = weights_of(problem.w, w),
+      .epilogue = {.activation = fit(problem.activation),
+                   .router_weight = problem.router_weight,
+                   .combines = problem.combines},
+      .dependency = problem.dependency,
+      .dtype = problem.dtype,
+      .num_input_rows = plan.input.permutes ? problem.rows.count() : problem.rows.tokens,
+      .input = input,
+      .input_scales = scales_of(plan.input, w, context),
+      .output = output,
+  };
+}
+
+// What the GEMMs of a call share.
+struct Routing {
+  TileTable table;
+  TopK topk;
+  MaskedRows masked;
+};
+
+// `follows_table`: the previous kernel writes the tile table, and none of this GEMM's input.
+void launch_gemm(const GemmPlan& plan, Gemm gemm, const Routing& routing, bool follows_table, const Context& context) {
+  const plan::Rows& rows = plan.problem.rows;
+  if (plan.input.has_kernel) {
+    const Prepared prepared{
+        .source = rows.layout == RowLayout::kMasked ? routing.masked : MaskedRows{1, rows.tokens},
+        .usual_count = plan.input.usual_count,
+        .top_k = rows.top_k,
+        .pair_to_row = plan.input.permutes ? routing.table.pair_to_row : nullptr,
+        .rows = context.at(plan.input.rows),
+        .scales = gemm.input_scales,
+    };
+    prepare({gemm.input, gemm.dtype}, gemm.w.k, gemm.w.kind, prepared, follows_table, context.stream);
+    gemm.input = prepared.rows;
+  }
+  switch (plan.kernel) {
+    case Kernel::kGemv: return gemv_gemm(gemm, routing.topk, plan.gemv, context.stream);
+    case Kernel::kStreaming: return streaming_gemm(gemm, routing.topk, routing.table, plan.streaming, context.stream);
+    case Kernel::kHopper: return hopper_gemm(gemm, routing.table, plan.hopper, context.stream);
+  }
+}
+
+}  // namespace
+
+void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, const Context& context) {
+  const plan::GemmProblem& problem = plan.gemm.problem;
+  const plan::Rows& rows = problem.rows;
+  const Routing routing{.table = table_of(plan.table, rows, context), .topk = {.tokens = rows.tokens, .top_k = 1}};
+  const bool has_table = plan.table.source == TableSource::kOffsets;
+  if (has_table) {
+    const SortedRows sorted{problem.w.num_experts, rows.count(), rows.top_k, arguments.offsets, arguments.order};
+    list_sorted_tiles(sorted, routing.table, problem.output_width(), arguments.out, context.stream);
+  }
+  const Gemm gemm = gemm_of(plan.gemm, arguments.w, arguments.x, arguments.out, context);
+  launch_gemm(plan.gemm, gemm, routing, has_table, context);
+}
+
+void run_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& arguments, const Context& context) {
+  const Stream stream = context.stream;
+  Routing routing{table_of(plan.table, plan.up.problem.rows, context), arguments.topk, arguments.masked};
+  if (plan.table.source == TableSource::kSort)
+    sort_pairs(routing.topk, routing.table, context.at<int>(plan.table.block_counts), stream);
+  if (plan.table.source == TableSource::kCounts) list_masked_tiles(routing.masked, routing.table, stream);
+
+  char* hidden = context.at(plan.hidden);
+  char* results = plan.has_combine ? context.at(plan.results) : arguments.out;
+  Gemm up = gemm_of(plan.up, arguments.w1, arguments.x, hidden, context);
+  Gemm down = gemm_of(plan.down, arguments.w2, hidden, results, context);
+  up.epilogue.saved = arguments.saved;
+  if (!plan.down.input.has_kernel) up.epilogue.output_scales = down.input_scales;
+  if (down.epilogue.combines) down.epilogue.addend = arguments.addend;
+  launch_gemm(plan.up, up, routing, true, context);
+  if (routing.table.work_counters) ++routing.table.work_counters;
+  launch_gemm(plan.down, down, routing, false, context);
+
+  if (plan.has_combine) {
+    const Combine sum{
+        .y = {results, down.dtype},
+        .columns = down.w.n,
+        .pair_to_row = routing.table.pair_to_row,
+        .is_weighted = plan.combine_is_weighted,
+        .discards = plan.down.hopper.keeps_output,
+        .addend = arguments.addend,
+        .out = arguments.out,
+    };
+    combine(sum, routing.topk, stream);
+  }
+  if (arguments.clears_padding) clear_padding(routing.masked, down.w.n, arguments.out, stream);
+}
+
+}  // namespace moe

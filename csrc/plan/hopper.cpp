@@ -1,0 +1,94 @@
+// Main loops, tiles and clusters for the Hopper kernel. The main loop is chosen once, and the rest follows from it.
+#include <algorithm>
+
+#include "plan/kernels.h"
+
+namespace moe::plan {
+namespace {
+
+using sm90::kBlockN;
+using sm90::kMaxBlockM;
+using sm90::kMinBlockM;
+using sm90::MainLoop;
+
+MainLoop main_loop_of(const GemmProblem& problem) {
+  const Scaling scaling = hopper_input_scaling(problem);
+  if (scaling == Scaling::kNone) return problem.w.is_quantized() ? MainLoop::kDequant : MainLoop::kPlain;
+  return scaling == Scaling::kGroup || problem.w.block_rows ? MainLoop::kBlockwise : MainLoop::kPlain;
+}
+
+// Dequantising hides the loads, so sharing them gains nothing, and that main loop lacks the handshake for it.
+bool repays_cluster(const GemmProblem& problem, const Heuristics& tuned) {
+  const MainLoop loop = main_loop_of(problem);
+  if (loop == MainLoop::kDequant) return false;
+  return problem.rows.per_expert >= (loop == MainLoop::kBlockwise ? tuned.cluster_rows_blockwise : tuned.cluster_rows);
+}
+
+// The rows are known, so this is the M tile whose waves end first.
+int dense_block_m(const GemmProblem& problem, const Target& target) {
+  auto cost = [&](int block_m) {
+    const int64_t tiles = int64_t(ceil_div(problem.rows.tokens, block_m)) * ceil_div(problem.w.n, kBlockN);
+    const int64_t waves = (tiles - 1) / target.device.num_sms + 1;
+    return waves * (block_m + target.tuned.dense_tile_overhead);
+  };
+  int best = kMinBlockM;
+  for (int block_m = 2 * kMinBlockM; block_m <= kMaxBlockM; block_m *= 2)
+    if (cost(block_m) < cost(best)) best = block_m;
+  return best == kMaxBlockM && repays_cluster(problem, target.tuned) ? 2 * kMaxBlockM : best;
+}
+
+}  // namespace
+
+Scaling hopper_input_scaling(const GemmProblem& problem) {
+  const WeightSpec& w = problem.w;
+  // The blockwise main loop takes one block's scale for 64 rows of each half, so the seam must not cut those.
+  const bool cuts_blocks = problem.activation.has_halves() && w.n / 2 % 64 && w.block_rows && w.block_rows < w.n;
+  return cuts_blocks ? Scaling::kNone : w.input_scaling;
+}
+
+// The M tile of a table that two GEMMs share. One of twice the largest size is divided by a cluster of two blocks.
+int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target) {
+  const Heuristics& tuned = target.tuned;
+  const Rows& rows = first.rows;
+  if (rows.layout == RowLayout::kDense) return dense_block_m(first, target);
+  if (repays_cluster(first, tuned) && repays_cluster(second, tuned)) return 2 * kMaxBlockM;
+  const double popular = std::min<double>(rows.tokens, tuned.popular_factor * rows.per_expert + tuned.popular_margin);
+  int block_m = kMinBlockM;
+  while (block_m < kMaxBlockM && block_m < popular) block_m *= 2;
+  return block_m;
+}
+
+bool hopper_permutes_input(const GemmProblem& problem, const Heuristics& tuned) {
+  return !problem.rows.is_sorted && main_loop_of(problem) != MainLoop::kDequant && problem.w.n >= tuned.permute_min_n &&
+         problem.rows.per_expert > tuned.permute_min_rows;
+}
+
+// A gated tile yields exactly one group of the next GEMM's input. A token's scale would need all of its row.
+bool hopper_quantizes_output(const GemmProblem& producer, const GemmProblem& consumer) {
+  static_assert(kBlockN / 2 == kFp8Block);
+  const bool is_fp8 = producer.w.codes.kind == Kind::kFp8 && consumer.w.codes.kind == Kind::kFp8;
+  if (!is_fp8 || !producer.activation.is_gated || main_loop_of(producer) == MainLoop::kDequant) return false;
+  const Scaling scaling = hopper_input_scaling(consumer);
+  return scaling == Scaling::kStatic || (scaling == Scaling::kGroup && main_loop_of(producer) == MainLoop::kBlockwise);
+}
+
+sm90::Config configure_hopper(const GemmProblem& problem, const TablePlan& table, const Target& target) {
+  const Rows& rows = problem.rows;
+  const int block_m = std::min(table.block_m, kMaxBlockM);
+  const int cluster_size = table.block_m / block_m;
+  const int n_tiles = ceil_div(problem.w.n, kBlockN);
+  const int num_clusters = std::min<int64_t>(target.device.num_sms / cluster_size, int64_t(table.max_tiles) * n_tiles);
+  const int64_t row_bytes = int64_t(problem.w.k) * (hopper_input_scaling(problem) == Scaling::kNone ? 2 : 1);
+  const int tiles_in_l2 = target.tuned.l2_group_bytes / row_bytes / table.block_m;
+  const bool is_gathered_again = rows.layout == RowLayout::kGathered && rows.top_k > 1;
+  return {
+      .main_loop = main_loop_of(problem),
+      .num_blocks = num_clusters * cluster_size,
+      .block_m = block_m,
+      .cluster_size = cluster_size,
+      .max_group_m = std::max({tiles_in_l2, num_clusters / n_tiles, 1}),
+      .keeps_input = is_gathered_again && rows.tokens * row_bytes <= target.tuned.l2_kept_bytes,
+  };
+}
+
+}  // namespace moe::plan

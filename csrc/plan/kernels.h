@@ -1,0 +1,20 @@
+// The rules for each family of kernels, from which the planner builds a call.
+#pragma once
+#include "plan/plan.h"
+
+namespace moe::plan {
+
+// streaming.cpp
+bool prefers_gemv(const ExpertsProblem& problem, const Target& target);
+gemv::Config configure_gemv(const GemmProblem& problem, const Target& target);
+int streaming_block_m(const Rows& rows, const Heuristics& tuned);
+streaming::Config configure_streaming(const GemmProblem& problem, const TablePlan& table, const Target& target);
+
+// hopper.cpp
+Scaling hopper_input_scaling(const GemmProblem& problem);
+int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target);
+bool hopper_permutes_input(const GemmProblem& problem, const Heuristics& tuned);
+bool hopper_quantizes_output(const GemmProblem& producer, const GemmProblem& consumer);
+sm90::Config configure_hopper(const GemmProblem& problem, const TablePlan& table, const Target& target);
+
+}  // namespace moe::plan

@@ -1,0 +1,159 @@
+// Builds each operator from the grouped GEMM, and lays out its workspace.
+//
+//   linear           GEMM
+//   grouped_mm       list the tiles, GEMM
+//   batched_experts  list the tiles, gate-up GEMM, down GEMM, clear the padding
+//   fused_experts    sort, gate-up GEMM, down GEMM, combine; the smallest calls need no sort, or no combine either
+//
+// A Hopper GEMM may have one more kernel before it, which quantises or permutes its input.
+#include <algorithm>
+
+#include "plan/kernels.h"
+
+namespace moe::plan {
+namespace {
+
+constexpr size_t kValueBytes = 2;
+
+TableSource table_source(const Rows& rows) {
+  if (rows.layout == RowLayout::kDense) return TableSource::kNone;
+  if (rows.layout == RowLayout::kMasked) return TableSource::kCounts;
+  return rows.is_sorted ? TableSource::kOffsets : TableSource::kSort;
+}
+
+TablePlan plan_table(TableSource source, const Rows& rows, int num_experts, int block_m, Workspace& workspace) {
+  TablePlan table{.source = source, .block_m = block_m};
+  // At worst, each expert's last tile has one row.
+  const int64_t padded_rows = rows.count() + int64_t(num_experts) * (block_m - 1);
+  table.max_tiles = rows.layout == RowLayout::kMasked ? num_experts * ceil_div(rows.capacity, block_m)
+                                                      : std::min<int64_t>(rows.count(), padded_rows / block_m);
+  if (source == TableSource::kNone) return table;
+
+  const size_t array_bytes = sizeof(int) * rows.count();
+  table.tiles = workspace.reserve(sizeof(ExpertRows) * table.max_tiles);
+  table.work_counters = workspace.reserve(sizeof(int) * kNumWorkCounters);
+  table.finished_tiles = workspace.reserve(sizeof(int) * num_experts);
+  if (rows.layout == RowLayout::kGathered) table.row_to_token = workspace.reserve(array_bytes);
+  if (source == TableSource::kSort) {
+    table.pair_to_row = workspace.reserve(array_bytes);
+    table.row_to_pair = workspace.reserve(array_bytes);
+    table.row_weights = workspace.reserve(array_bytes);
+    table.block_counts = workspace.reserve(sizeof(int) * kMaxSortBlocks * num_experts);
+  }
+  return table;
+}
+
+InputPlan plan_hopper_input(const GemmProblem& problem, const Heuristics& tuned, Workspace& workspace) {
+  const Rows& rows = problem.rows;
+  InputPlan input{.scaling = hopper_input_scaling(problem), .permutes = hopper_permutes_input(problem, tuned)};
+  input.has_kernel = input.scaling != Scaling::kNone || input.permutes;
+  if (!input.has_kernel) return input;
+
+  const bool is_masked = rows.layout == RowLayout::kMasked;
+  input.usual_count = is_masked ? std::min(rows.capacity, int(2 * rows.per_expert) + 4) : rows.tokens;
+  const int num_rows = input.permutes ? rows.count() : rows.tokens;
+  const int num_groups = input.scaling == Scaling::kGroup ? ceil_div(problem.w.k, kFp8Block) : 1;
+  input.rows = workspace.reserve(size_t(num_rows) * problem.w.k * (input.scaling == Scaling::kNone ? kValueBytes : 1));
+  if (input.scaling == Scaling::kToken || input.scaling == Scaling::kGroup) {
+    input.scales = workspace.reserve(sizeof(float) * num_rows * num_groups);
+    // The scales that a K tile needs lie together, unless the rows are gathered.
+    const bool is_gathered = rows.layout == RowLayout::kGathered && !input.permutes;
+    input.scale_row_stride = is_gathered ? num_groups : 1;
+    input.scale_group_stride = is_gathered ? 1 : num_rows;
+  }
+  return input;
+}
+
+GemmPlan configure(Kernel kernel, const GemmProblem& problem, const TablePlan& table, const Target& target,
+                   Workspace& workspace) {
+  GemmPlan plan{.problem = problem, .kernel = kernel};
+  switch (kernel) {
+    case Kernel::kGemv: plan.gemv = configure_gemv(problem, target); break;
+    case Kernel::kStreaming: plan.streaming = configure_streaming(problem, table, target); break;
+    case Kernel::kHopper:
+      plan.input = plan_hopper_input(problem, target.tuned, workspace);
+      plan.hopper = configure_hopper(problem, table, target);
+      break;
+  }
+  return plan;
+}
+
+// The layer's two GEMMs, before any kernel is chosen.
+std::pair<GemmProblem, GemmProblem> gemms_of(const ExpertsProblem& problem) {
+  const Rows& rows = problem.rows;
+  GemmProblem up{.rows = rows, .w = problem.w1, .dtype = problem.dtype, .activation = problem.activation};
+  GemmProblem down{.rows = rows, .w = problem.w2, .dtype = problem.dtype, .dependency = Dependency::kInput};
+  if (rows.layout == RowLayout::kGathered) {
+    down.rows.layout = RowLayout::kContiguous;
+    if (problem.weight_on_input) up.router_weight = RouterWeight::kOnInput;
+    else down.router_weight = RouterWeight::kOnOutput;
+  }
+  return {up, down};
+}
+
+// On Hopper, the two GEMMs and the combine hand their rows on without leaving SMs idle or going through memory.
+void overlap_on_hopper(ExpertsPlan& plan) {
+  GemmPlan& up = plan.up;
+  GemmPlan& down = plan.down;
+  if (hopper_quantizes_output(up.problem, down.problem)) down.input.has_kernel = false;
+  if (!down.input.has_kernel) {
+    down.problem.dependency = Dependency::kInputByExpert;
+    down.hopper.awaited_n_tiles = ceil_div(up.problem.w.n, sm90::kBlockN);
+    up.hopper.counts_tiles = true;
+  }
+  // The combine applies the router's weights for free. But unweighted, a pair's result might overflow float16.
+  if (down.problem.router_weight == RouterWeight::kOnOutput && down.problem.dtype == DType::kBf16) {
+    down.problem.router_weight = RouterWeight::kNone;
+    plan.combine_is_weighted = true;
+  }
+  constexpr int kLineValues = 128 / kValueBytes;  // the combine frees whole lines of L2
+  down.hopper.keeps_output = plan.has_combine && down.problem.w.n % kLineValues == 0;
+}
+
+}  // namespace
+
+SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target& target, Workspace& workspace) {
+  const Rows& rows = problem.rows;
+  const bool is_gemv = rows.layout == RowLayout::kDense && rows.tokens <= target.tuned.dense_gemv_tokens;
+  const Kernel kernel = family == Family::kHopper ? Kernel::kHopper : is_gemv ? Kernel::kGemv : Kernel::kStreaming;
+  const int block_m =
+      kernel == Kernel::kHopper ? hopper_block_m(problem, problem, target) : streaming_block_m(rows, target.tuned);
+  const TablePlan table = plan_table(table_source(rows), rows, problem.w.num_experts, block_m, workspace);
+  return {table, configure(kernel, problem, table, target, workspace)};
+}
+
+ExpertsPlan plan_experts(Family family, const ExpertsProblem& problem, const Target& target, Workspace& workspace) {
+  const Rows& rows = problem.rows;
+  auto [up, down] = gemms_of(problem);
+  Kernel kernel = Kernel::kHopper;
+  TableSource source = table_source(rows);
+  int block_m;
+  if (family == Family::kHopper) {
+    block_m = hopper_block_m(up, down, target);
+    // This kernel's down GEMM sees no tokens, only the rows that the first has written.
+    down.rows.tokens = rows.count();
+    down.rows.top_k = 1;
+    down.rows.is_sorted = true;
+  } else {
+    kernel = prefers_gemv(problem, target) ? Kernel::kGemv : Kernel::kStreaming;
+    block_m = streaming_block_m(rows, target.tuned);
+    const bool groups_itself = rows.count() <= streaming::kMaxUnsortedPairs && block_m == streaming::kMmaTokens;
+    if (source == TableSource::kSort && (kernel == Kernel::kGemv || groups_itself)) source = TableSource::kNone;
+    down.combines = kernel == Kernel::kGemv;
+  }
+
+  ExpertsPlan plan{.routing = problem.routing};
+  plan.table = plan_table(source, rows, problem.w1.num_experts, block_m, workspace);
+  plan.up = configure(kernel, up, plan.table, target, workspace);
+  plan.down = configure(kernel, down, plan.table, target, workspace);
+  plan.has_combine = rows.layout == RowLayout::kGathered && !down.combines;
+  if (kernel == Kernel::kHopper) overlap_on_hopper(plan);
+
+  const bool is_quantized_in_epilogue = plan.down.input.scaling != Scaling::kNone && !plan.down.input.has_kernel;
+  plan.hidden =
+      is_quantized_in_epilogue ? plan.down.input.rows : workspace.reserve(kValueBytes * rows.count() * problem.w2.k);
+  if (plan.has_combine) plan.results = workspace.reserve(kValueBytes * rows.count() * problem.w2.n);
+  return plan;
+}
+
+}  // namespace moe::plan

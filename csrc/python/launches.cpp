@@ -1,0 +1,97 @@
+// The part of moe_ops._C that needs CUDA. A plan's `run` takes a call record that has the shapes and types for which it
+// was made, with dense tensors, and reads only their addresses.
+#include "cuda/run.h"
+#include "python/plans.h"
+
+namespace moe::python {
+namespace {
+
+template <class Plan>
+Context context_of(const Planned<Plan>& plan, uintptr_t workspace, uintptr_t stream) {
+  return {reinterpret_cast<char*>(workspace), {reinterpret_cast<cudaStream_t>(stream), plan.uses_pdl}};
+}
+
+void launch_gemm(const Planned<plan::SingleGemmPlan>& plan, py::handle call, py::handle out, uintptr_t workspace,
+                 uintptr_t stream) {
+  const GemmArguments arguments{
+      .x = address_of(MOE_ATTRIBUTE(call, "x")),
+      .w = read_weight_data(MOE_ATTRIBUTE(call, "weight")),
+      .offsets = address_of<int>(MOE_ATTRIBUTE(call, "offsets")),
+      .order = address_of<int>(MOE_ATTRIBUTE(call, "order")),
+      .out = address_of(out),
+  };
+  run_gemm(plan, arguments, context_of(plan, workspace, stream));
+}
+
+ExpertsArguments read_arguments(const plan::ExpertsPlan& plan, py::handle call, py::handle out) {
+  const plan::GemmProblem& up = plan.up.problem;
+  ExpertsArguments arguments{
+      .x = address_of(MOE_ATTRIBUTE(call, "hidden_states")),
+      .w1 = read_weight_data(MOE_ATTRIBUTE(call, "w1")),
+      .w2 = read_weight_data(MOE_ATTRIBUTE(call, "w2")),
+      .out = address_of(out),
+  };
+  if (up.rows.layout == RowLayout::kMasked) {
+    const py::object batches = MOE_ATTRIBUTE(call, "batches");
+    arguments.clears_padding = MOE_ATTRIBUTE(batches, "zero_padding").cast<bool>();
+    arguments.masked = {
+        .experts = up.w.num_experts,
+        .capacity = up.rows.capacity,
+        .counts_are_int64 = plan.routing.indices_are_int64,
+        .counts = address_of(MOE_ATTRIBUTE(batches, "counts")),
+    };
+    return arguments;
+  }
+  arguments.topk = {
+      .tokens = up.rows.tokens,
+      .top_k = up.rows.top_k,
+      .experts = up.w.num_experts,
+      .map_size = plan.routing.map_size,
+      .ids_are_int64 = plan.routing.indices_are_int64,
+      .ids = address_of<int>(MOE_ATTRIBUTE(call, "topk_ids")),
+      .expert_map = address_of<int>(MOE_ATTRIBUTE(call, "expert_map")),
+      .weights = {address_of(MOE_ATTRIBUTE(call, "topk_weights")), plan.routing.weights_dtype},
+  };
+  return arguments;
+}
+
+void launch_experts(const Planned<plan::ExpertsPlan>& plan, py::handle call, py::handle out, py::handle saved,
+                    uintptr_t workspace, uintptr_t stream) {
+  ExpertsArguments arguments = read_arguments(plan, call, out);
+  arguments.saved = address_of(saved);
+  run_experts(plan, arguments, context_of(plan, workspace, stream));
+}
+
+void launch_wgrad(py::handle a, py::handle b, py::handle offsets, py::handle order, int top_k, bool transposes,
+                  py::handle work_counter, py::handle out, int num_sms, uintptr_t stream) {
+  const Wgrad wgrad{
+      .dtype = dtype_of(a),
+      .experts = int(size_of(out, 0)),
+      .places = int(size_of(b, 0)),
+      .a_columns = int(size_of(a, 1)),
+      .b_columns = int(size_of(b, 1)),
+      .top_k = top_k,
+      .transposes = transposes,
+      .a = address_of(a),
+      .b = address_of(b),
+      .offsets = address_of<int>(offsets),
+      .order = address_of<int>(order),
+      .tickets = address_of<int>(work_counter),
+      .out = address_of(out),
+  };
+  hopper_wgrad(wgrad, num_sms, {reinterpret_cast<cudaStream_t>(stream), false});
+}
+
+}  // namespace
+
+void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts) {
+  module.attr("has_hopper_kernels") = bool(MOE_HOPPER);
+  module.def("compiled_architecture", &compiled_architecture);
+  gemm.def("run", &launch_gemm);
+  experts.def("run", &launch_experts);
+  module.def("wgrad", &launch_wgrad, py::kw_only(), py::arg("a"), py::arg("b"), py::arg("offsets"), py::arg("order"),
+             py::arg("top_k"), py::arg("transposes"), py::arg("work_counter"), py::arg("out"), py::arg("num_sms"),
+             py::arg("stream"));
+}
+
+}  // namespace moe::python

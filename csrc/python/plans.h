@@ -1,0 +1,20 @@
+// The plans as Python holds them, each with the size of its workspace.
+#pragma once
+#include "core/python.h"
+#include "plan/plan.h"
+
+namespace moe::python {
+
+template <class Plan>
+struct Planned : Plan {
+  size_t workspace_bytes;
+  bool uses_pdl;
+};
+
+using GemmClass = py::class_<Planned<plan::SingleGemmPlan>>;
+using ExpertsClass = py::class_<Planned<plan::ExpertsPlan>>;
+
+// Only a build with CUDA has this.
+void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts);
+
+}  // namespace moe::python
