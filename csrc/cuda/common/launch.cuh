@@ -25,6 +25,10 @@ __device__ inline void pdl_launch_dependents() {
 #endif
 }
 
+// A kernel that needs nothing from the previous one lets only this block wait for it, so that the others free their
+// SMs.
+__device__ inline bool is_first_block() { return (blockIdx.x | blockIdx.y | blockIdx.z) == 0; }
+
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();

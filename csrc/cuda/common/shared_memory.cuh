@@ -19,6 +19,8 @@ __device__ inline Byte* row_at(Byte* matrix, unsigned row, unsigned pitch) {
   return matrix;
 }
 
+__device__ inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Starts to copy 16 bytes, or else to write zeros. Eight neighbouring lanes should stay within 128 aligned bytes at
 // both ends: otherwise each of them sends its own request to L2.
 __device__ inline void copy_vector(uint32_t to, const void* from, bool is_inside) {

@@ -1,94 +1,120 @@
-// A token or two, as two launches with no sort and no combine. Weights go from memory straight to registers.
+// The grouped GEMM for a token or two, with no sort and no combine. Weights go from memory straight to registers.
 //
-// A block takes a strip. In the first projection that is one slot's, and the warps along y split the inputs. In the
-// second it is one token's, and the warps along z take its slots. The second loads weights while the first still runs.
+//   output[pair, N] = epilogue(input[source of the pair, K] @ weights[expert of the pair, N, K]^T)
+//
+// A block takes an N tile of one pair, and its warps along y split K. With an epilogue that combines, it takes that N
+// tile of all of a token's pairs, one for each z, and the output has a row for each token. Pairs vary fastest in the
+// grid, so those that share an expert read a tile together, and only one of them from memory.
 #include "cuda/common/rows.cuh"
 #include "cuda/common/shared_memory.cuh"
 #include "mainloop.cuh"
 
-namespace moe::streaming {
+namespace moe::gemv {
 namespace {
 
-struct Job {
+struct Params {
   Gemm gemm;
-  TopK slots;
-  Strips strips;
-  int span;                             // the inputs of a warp
-  unsigned expert_scales, group_apart;  // as Batch counts them
+  TopK topk;
+  WarpTiles warp_tiles;
+  int k_per_split;
+  unsigned expert_scales;  // both count scales as KTile does
+  unsigned group_stride;
 };
 
-// A warp's part of the result for row 2g + t % 2 of the strip.
+// A warp's part of the result for row 2g + t % 2 of the N tile, in lane 4g + t.
 template <class Format, int kUnits, bool kLoops>
-__device__ inline float multiply_span(const Job& job, unsigned strip, unsigned slot, unsigned source) {
-  using Work = Batch<Format, kUnits>;
-  const Gemm& gemm = job.gemm;
+__device__ inline float multiply_split(const Params& params, unsigned n_tile, unsigned pair, unsigned source) {
+  using Tile = KTile<Format, kUnits>;
+  const Gemm& gemm = params.gemm;
   const Weights& w = gemm.w;
-  const unsigned lane = lane_id(), row = job.strips.row(strip, lane / 4 * 2);
-  unsigned k = threadIdx.y * job.span;
-  const unsigned end = min(k + job.span, w.k);
-  const char* values = row_at(w.values + (k / Work::kChunkInputs + lane % 4) * 16, row, w.row_stride);
-  const char* input = row_at(gemm.input + 2 * (k + Work::own_input()), source, 2 * w.k);
+  const bool is_dense = gemm.layout == RowLayout::kDense;
+  const unsigned lane = lane_id();
+  const unsigned row = params.warp_tiles.row(n_tile, lane / 4 * 2);
+  unsigned k = threadIdx.y * params.k_per_split;
+  const unsigned end_k = min(k + params.k_per_split, w.k);
+  const char* values = row_at(w.values + (k / Tile::kChunkInputs + lane % 4) * 16, row, w.row_stride);
+  const char* input = row_at(gemm.input + 2 * (k + Tile::own_input()), source, 2 * w.k);
 
-  if (gemm.dependency == Dependency::kEverything) pdl_wait();
+  if (gemm.dependency == Dependency::kEverything) {
+    // A dense GEMM knows its weights at once. L2 stays coherent, so it may fetch them while the last kernel runs.
+    const unsigned line_k = k + lane % 2 * Tile::kInputs / 2;
+    if (is_dense && line_k < end_k)
+      prefetch_to_l2(row_at(w.values + line_k / Tile::kChunkInputs * 16, row + lane / 2 % 2, w.row_stride));
+    pdl_wait();
+  }
   if (!kLoops) pdl_launch_dependents();
-  const int expert = gemm.layout == RowLayout::kDense ? 0 : expert_of(job.slots, id_of(job.slots, slot));
-  if (expert < 0) return pdl_wait(), 0.f;  // `out` may be the first projection's input
+  const int expert = is_dense ? 0 : expert_of(params.topk, id_of(params.topk, pair));
+  if (expert < 0) {
+    pdl_wait();  // the output may be the previous kernel's input
+    return 0.f;
+  }
 
-  const unsigned index = expert * unsigned(w.n) + row + lane % 2;
+  const unsigned row_index = expert * unsigned(w.n) + row + lane % 2;
   const unsigned first_scale =
-      expert * job.expert_scales + (Format::kHasBlocks ? row / kFp8Block * w.num_groups : row / 2);
+      expert * params.expert_scales + (Format::kHasBlocks ? row / kFp8Block * w.num_groups : row / 2);
   values += unsigned(expert) * w.expert_stride;
-  uint32_t weight = 0, bias = 0;
-  float scale = 1.f;
-  float2 sums{};
+  uint32_t weight_bits = 0;
+  uint32_t bias_bits = 0;
+  float row_scale = 1.f;
+  float2 acc{};
 #pragma unroll 1
   do {
-    Work batch{w, min(int(end - k), Work::kInputs)};
-    batch.load_codes(values);
-    if (Format::kScaleBytes) batch.load_factors(k, first_scale, job.group_apart);
-    if (is_weighted(gemm)) weight = read_bits(job.slots.weights, slot);
-    if (Format::kBits < 16 && w.row_scales) scale = __ldcg(w.row_scales + index);
-    if (w.bias.data && threadIdx.y == 0) bias = read_bits(w.bias, index);
+    Tile tile{w, min(int(end_k - k), Tile::kInputs)};
+    tile.load_codes(values);
+    if (Format::kScaleBytes) tile.load_factors(k, first_scale, params.group_stride);
+    if (is_weighted(gemm)) weight_bits = read_bits(params.topk.weights, pair);
+    if (Format::kBits < 16 && w.row_scales) row_scale = __ldcg(w.row_scales + row_index);
+    if (w.bias.data && threadIdx.y == 0) bias_bits = read_bits(w.bias, row_index);
     if (gemm.dependency == Dependency::kInput) pdl_wait();
-    batch.load_inputs(input);
+    tile.load_inputs(input);
     if (kLoops) pdl_launch_dependents();
-    batch.multiply(sums);
-    k += Work::kInputs, values += Work::kBytes, input += 2 * Work::kInputs;
-  } while (kLoops && k < end);
+    tile.multiply(acc);
+    k += Tile::kInputs;
+    values += Tile::kBytes;
+    input += 2 * Tile::kInputs;
+  } while (kLoops && k < end_k);
 
-  float sum = (lane % 2 ? sums.y : sums.x) + __shfl_xor_sync(kAllLanes, lane % 2 ? sums.x : sums.y, 1);
+  float sum = (lane % 2 ? acc.y : acc.x) + __shfl_xor_sync(kAllLanes, lane % 2 ? acc.x : acc.y, 1);
   sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  const float factor = is_weighted(gemm) ? widen(weight, job.slots.weights.dtype) : 1.f,
-              offset = widen(bias, w.bias.dtype);
-  return fmaf(sum * Format::kSumScale * factor, scale, weights_bias(gemm) ? offset * factor : offset);
+  const float weight = is_weighted(gemm) ? widen(weight_bits, params.topk.weights.dtype) : 1.f;
+  const float bias = widen(bias_bits, w.bias.dtype);
+  return fmaf(sum * Format::kSumScale * weight, row_scale, weights_bias(gemm) ? bias * weight : bias);
 }
 
-// Output i, where lane r holds row r of the strip.
+// Output i of the N tile, where lane r holds its row r.
 __device__ inline float activate(const Gemm& gemm, float sum, unsigned i) {
   if (!is_gated(gemm)) return is_relu2(gemm) ? relu2(sum) : sum;
-  const unsigned of_gate = has_halves(gemm) ? i : 2 * i, of_up = of_gate + (has_halves(gemm) ? 8 : 1);
-  return gate(gemm.epilogue.activation, __shfl_sync(kAllLanes, sum, of_gate), __shfl_sync(kAllLanes, sum, of_up));
+  const unsigned gate_lane = has_halves(gemm) ? i : 2 * i;
+  const unsigned up_lane = gate_lane + (has_halves(gemm) ? 8 : 1);
+  return gate(gemm.epilogue.activation, __shfl_sync(kAllLanes, sum, gate_lane), __shfl_sync(kAllLanes, sum, up_lane));
 }
 
-// How many warps a multiprocessor has registers for, if the kernel is not to spill.
+// How many warps an SM has registers for, if the kernel is not to spill.
 template <class Format, int kUnits, bool kLoops>
-constexpr int most_warps() {
+constexpr int resident_warps() {
   if (kUnits == 2 || Format::kBits == 16) return 32;
-  if (kLoops) return gemv::max_warps(Format::kBits);
+  if (kLoops) return max_warps(Format::kBits);
   return Format::kBits == 8 ? 32 : Format::kScalesSums ? 28 : 24;
 }
 
-// Slots vary fastest in the grid, so those that share an expert read a strip together, and only one from memory.
 template <class Format, int kUnits, bool kLoops>
-__global__ void __launch_bounds__(32 * most_warps<Format, kUnits, kLoops>())
-    direct_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(32 * resident_warps<Format, kUnits, kLoops>())
+    gemv_kernel(const __grid_constant__ Params params) {
   using T = typename Format::T;
+  
   if constexpr (is_compiled<T>()) {
-    __shared__ float parts[32][kStripRows];
-    const Gemm& gemm = job.gemm;
-    const unsigned lane = lane_id(), warp = threadIdx.z * blockDim.y + threadIdx.y, strip = blockIdx.z;
-    const unsigned token = blockIdx.y, slot = token * job.slots.top_k + blockIdx.x + threadIdx.z;
-    const float part = multiply_span<Format, kUnits, kLoops>(job, strip, slot, gathers(gemm) ? token : slot);
+    __shared__ float parts[32][kWarpN];
+    const Gemm& gemm = params.gemm;
+    const unsigned lane = lane_id();
+    const unsigned warp = threadIdx.z * blockDim.y + threadIdx.y;
+    const unsigned n_tile = blockIdx.z;
+    const unsigned token = blockIdx.y;
+    const unsigned pair = token * params.topk.top_k + blockIdx.x + threadIdx.z;
+    float part = multiply_split<Format, kUnits, kLoops>(params, n_tile, pair, gathers(gemm) ? token : pair);
+    if (const Addend& addend = gemm.epilogue.addend; addend.rows && warp == 0) {
+      const size_t index = size_t(token) * gemm.w.n + n_tile * kWarpN + lane / 4 * 2 + lane % 2;
+      part = fmaf(read({addend.rows, gemm.dtype}, index), addend.scales ? __ldcg(addend.scales + token) : 1.f, part);
+    }
     if (lane % 4 < 2) parts[warp][lane / 4 * 2 + lane % 2] = part;
     __syncthreads();
     if (warp > 0) return;
@@ -96,34 +122,38 @@ __global__ void __launch_bounds__(32 * most_warps<Format, kUnits, kLoops>())
     float sum = 0.f;  // two lanes share a row
 #pragma unroll
     for (unsigned i = 0; i < 32; i += 2) {
-      const unsigned other = i + lane / kStripRows;
-      if (other < blockDim.y * blockDim.z) sum += parts[other][lane % kStripRows];
+      const unsigned other = i + lane / kWarpN;
+      if (other < blockDim.y * blockDim.z) sum += parts[other][lane % kWarpN];
     }
-    const T result = activate(gemm, sum + __shfl_xor_sync(kAllLanes, sum, kStripRows), lane);
-    const unsigned outputs = kStripRows >> is_gated(gemm);
-    T* row = reinterpret_cast<T*>(row_at(gemm.output, gemm.epilogue.combines ? token : slot, 2 * output_width(gemm)));
-    if (lane < outputs) row[strip * outputs + lane] = result;
+    const T result = activate(gemm, sum + __shfl_xor_sync(kAllLanes, sum, kWarpN), lane);
+    const unsigned outputs = kWarpN >> is_gated(gemm);
+    T* row = reinterpret_cast<T*>(row_at(gemm.output, gemm.epilogue.combines ? token : pair, 2 * output_width(gemm)));
+    if (lane < outputs) row[n_tile * outputs + lane] = result;
+    if (gemm.dependency == Dependency::kNothing && is_first_block()) pdl_wait();
   }
 }
 
 template <class Format>
-void project(const Gemm& gemm, const TopK& slots, int span, Stream stream) {
+void launch_gemv(const Gemm& gemm, const TopK& topk, const Config& config, Stream stream) {
+  static_assert(KTile<Format, 4>::kBytes == kTileBytes);
+static_assert(resident_warps<Format, 4, false>() >= max_warps(Format::kBits), "the planner counts on this");
   const Weights& w = gemm.w;
-  Job job{gemm, slots, Strips::of(gemm), span};
-  job.group_apart = Format::kHasBlocks ? 1 : w.n / 2;
-  job.expert_scales = w.num_groups * (Format::kHasBlocks ? ceil_div(w.n, kFp8Block) : job.group_apart);
-  const int together = gemm.epilogue.combines ? slots.top_k : 1;
-  const dim3 grid(slots.top_k / together, slots.tokens, w.n / kStripRows), block(32, ceil_div(w.k, job.span), together);
-  auto kernel = direct_kernel<Format, 4, true>;  // the shorter forms have more warps, and so more loads in flight
-  if (span <= Batch<Format, 4>::kInputs) kernel = direct_kernel<Format, 4, false>;
-  if (span <= Batch<Format, 2>::kInputs) kernel = direct_kernel<Format, 2, false>;
-  launch(kernel, grid, block, 0, stream, job);
+  Params params{gemm, topk, WarpTiles::of(gemm), config.k_per_split};
+  params.group_stride = Format::kHasBlocks ? 1 : w.n / 2;
+  params.expert_scales = w.num_groups * (Format::kHasBlocks ? ceil_div(w.n, kFp8Block) : params.group_stride);
+  const int pairs_in_block = gemm.epilogue.combines ? topk.top_k : 1;
+  const dim3 grid(topk.top_k / pairs_in_block, topk.tokens, w.n / kWarpN);
+  const dim3 block(32, ceil_div(w.k, config.k_per_split), pairs_in_block);
+  // The shorter forms have more warps, and so more loads in flight.
+  auto kernel = gemv_kernel<Format, 4, true>;
+  if (config.k_per_split <= KTile<Format, 4>::kInputs) kernel = gemv_kernel<Format, 4, false>;
+  if (config.k_per_split <= KTile<Format, 2>::kInputs) kernel = gemv_kernel<Format, 2, false>;
+  launch(kernel, grid, block, 0, stream, params);
 }
 
 }  // namespace
-}  // namespace moe::streaming
+}  // namespace moe::gemv
 
-void moe::gemv_gemm(const Gemm& gemm, const TopK& slots, const gemv::Config& config, Stream stream) {
-  with_format(gemm,
-              [&](auto format) { streaming::project<decltype(format)>(gemm, slots, config.k_per_split, stream); });
+void moe::gemv_gemm(const Gemm& gemm, const TopK& topk, const gemv::Config& config, Stream stream) {
+  with_format(gemm, [&](auto format) { gemv::launch_gemv<decltype(format)>(gemm, topk, config, stream); });
 }

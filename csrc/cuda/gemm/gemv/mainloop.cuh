@@ -9,7 +9,7 @@
 #include "cuda/common/mma.cuh"
 #include "cuda/gemm/warp_tile.cuh"
 
-namespace moe::streaming {
+namespace moe::gemv {
 
 // Not through the read-only path: ptxas would move such a load below the wait for the previous kernel.
 __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool is_inside) {
@@ -20,7 +20,7 @@ __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool i
 }
 
 template <class Format, int kUnits>
-struct Batch {
+struct KTile {
   static constexpr int kBytes = 64 * kUnits;  // of a row
   static constexpr int kChunkInputs = 128 / Format::kBits, kUnitInputs = 4 * kChunkInputs,
                        kInputs = kUnits * kUnitInputs;
@@ -44,7 +44,7 @@ struct Batch {
 
   // Scales are counted in what a lane loads at once: those of its two rows, or of their block. A chunk past the end
   // of the row takes its last group's.
-  __device__ void load_factors(unsigned first_input, unsigned first_scale, unsigned group_apart) {
+  __device__ void load_factors(unsigned first_input, unsigned first_scale, unsigned group_stride) {
     using Scales = std::conditional_t<Format::kScaleBytes == 1, uint16_t, uint32_t>;
     constexpr int kLoads = kSharesFactors ? 1 : kUnits * kGroups;
     const unsigned own = first_input + t * (kSharesFactors ? kUnitInputs : kChunkInputs);
@@ -53,7 +53,7 @@ struct Batch {
     for (int i = 0; i < kLoads; ++i) {
       const unsigned input = min(own + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.k - 1u);
       index[i] =
-          first_scale + (Format::kHasZeros ? input >> w.group_shift : input / Format::kGroupInputs) * group_apart;
+          first_scale + (Format::kHasZeros ? input >> w.group_shift : input / Format::kGroupInputs) * group_stride;
       factors[i] = Format::absent(w);
     }
     if (Format::kScaleBytes == 1 || w.group_scales)
@@ -115,4 +115,4 @@ struct Batch {
   }
 };
 
-}  // namespace moe::streaming
+}  // namespace moe::gemv

@@ -15,38 +15,41 @@ namespace moe::streaming {
 __device__ inline unsigned swizzle_of(unsigned token) { return (token % 4 * 2 + token / 4 % 2) * 16; }
 
 template <class Format>
-struct Ring {
-  static constexpr int kStepInputs = 8 * kStepBytes / Format::kBits, kSlices = kStepInputs / 16;
-  static constexpr int kGroups = Format::kScaleBytes ? kStepInputs / Format::kGroupInputs : 0;
+struct MainLoop {
+  static constexpr int kTileK = 8 * kTileBytes / Format::kBits, kSlices = kTileK / 16;
+  static constexpr int kGroups = Format::kScaleBytes ? kTileK / Format::kGroupInputs : 0;
   static constexpr int kHalfBytes = Format::kScaleBytes * (Format::kHasBlocks ? 1 : 8);  // the scales of half a strip
   using HalfScales = std::conditional_t<kHalfBytes == 16, uint4, std::conditional_t<kHalfBytes == 8, uint2, float>>;
 
   // A stage has the rows, then the scales and then the zero points, both by group and by half of the strip.
-  static constexpr int kScalesAt = kStripRows * kStepBytes, kZerosAt = kScalesAt + 2 * kGroups * kHalfBytes;
+  static constexpr int kScalesAt = kWarpN * kTileBytes, kZerosAt = kScalesAt + 2 * kGroups * kHalfBytes;
   static constexpr int kStageBytes = ceil_div(kZerosAt + Format::kHasZeros * 16 * kGroups, 128) * 128;
 
-  const Job& job;
+  const Params& params;
   const unsigned lane = lane_id();
-  const uint32_t to_write = settled(lane / 8 * 4 * kStepBytes + (lane % 8 ^ lane / 8 * 2) * 16);
-  const uint32_t to_read = settled((lane % 8 * 2 + lane / 8 % 2) * kStepBytes + (lane / 16 ^ lane % 8) * 16);
+  const uint32_t to_write = settled(lane / 8 * 4 * kTileBytes + (lane % 8 ^ lane / 8 * 2) * 16);
+  const uint32_t to_read = settled((lane % 8 * 2 + lane / 8 % 2) * kTileBytes + (lane / 16 ^ lane % 8) * 16);
   uint32_t stage, both_stages;  // the sum of the two addresses
 
   // The step that is to be loaded next. `input` counts from the warp's first step, as does `inside` to the row's end.
   const char* values;
-  int strips_left, input = 0, inside;
+  int n_tiles_left, input = 0, inside;
   unsigned first_input, scale_row;
 
-  __device__ Ring(const Job& job, int expert, int first_strip, int end, uint32_t memory)
-      : job(job), stage(memory), both_stages(settled(2 * memory + kStageBytes)), strips_left(end - first_strip) {
-    const Weights& w = job.gemm.w;
-    const unsigned first = threadIdx.z * kStepInputs, own = first + lane % 8 * (kStepInputs / 8);
+  __device__ MainLoop(const Params& params, int expert, int first_n_tile, int end, uint32_t memory)
+      : params(params),
+        stage(memory),
+        both_stages(settled(2 * memory + kStageBytes)),
+        n_tiles_left(end - first_n_tile) {
+    const Weights& w = params.gemm.w;
+    const unsigned first = threadIdx.z * kTileK, own = first + lane % 8 * (kTileK / 8);
     values = w.values + unsigned(expert) * w.expert_stride + own * Format::kBits / 8;
-    values = row_at(values, job.layout.row(first_strip, lane / 8 * 4), w.row_stride);
+    values = row_at(values, params.warp_tiles.row(first_n_tile, lane / 8 * 4), w.row_stride);
     inside = settled(w.k - own);
     first_input = settled(first + lane / 2 * Format::kGroupInputs);
-    const unsigned row = job.layout.row(first_strip, lane % 2 * 8);
+    const unsigned row = params.warp_tiles.row(first_n_tile, lane % 2 * 8);
     scale_row =
-        expert * job.expert_scales * (Format::kHasBlocks ? kFp8Block : 1) + (Format::kHasBlocks ? row : row / 8);
+        expert * params.expert_scales * (Format::kHasBlocks ? kFp8Block : 1) + (Format::kHasBlocks ? row : row / 8);
   }
 
   __device__ void wait_for_stage() const {
@@ -56,39 +59,40 @@ struct Ring {
 
   // Starts to load the next step into the current stage, and moves on. Codes past the end of a row are zeros.
   __device__ void refill() {
-    if (strips_left > 0) {
+    if (n_tiles_left > 0) {
       const char* from = values;
 #pragma unroll
-      for (int i = 0; i < 4; ++i, from += job.gemm.w.row_stride)
-        copy_vector((stage + to_write ^ i / 2 * 16) + i * kStepBytes, from, input < inside);
+      for (int i = 0; i < 4; ++i, from += params.gemm.w.row_stride)
+        copy_vector((stage + to_write ^ i / 2 * 16) + i * kTileBytes, from, input < inside);
       if constexpr (kGroups > 0) refill_factors();
-      const bool ends = (input += job.step_inputs) > job.last_step;
-      values += ends ? job.round_bytes : job.step_bytes;
+      const bool ends = (input += params.k_stride) > params.last_k;
+      values += ends ? params.round_bytes : params.k_stride_bytes;
       if (ends)
-        input = 0, strips_left -= blockDim.y, scale_row += Format::kHasBlocks ? job.round_rows : job.round_rows / 8;
+        input = 0, n_tiles_left -= blockDim.y,
+        scale_row += Format::kHasBlocks ? params.round_rows : params.round_rows / 8;
     }
     commit_copies();
     stage = both_stages - stage;
   }
 
   __device__ void refill_factors() const {
-    const Weights& w = job.gemm.w;
-    const unsigned group = min(first_input + input, job.last_input) >> w.group_shift;
+    const Weights& w = params.gemm.w;
+    const unsigned group = min(first_input + input, params.last_input) >> w.group_shift;
     const unsigned index =
-        Format::kHasBlocks ? scale_row / kFp8Block * w.num_groups + group : group * job.group_apart + scale_row;
+        Format::kHasBlocks ? scale_row / kFp8Block * w.num_groups + group : group * params.group_stride + scale_row;
     const bool is_used = lane < 2 * kGroups;
-    if (is_used && job.has_scales)
+    if (is_used && params.has_scales)
       copy<HalfScales>(stage + kScalesAt + lane * kHalfBytes, row_at(w.group_scales, index, kHalfBytes));
-    if (Format::kHasZeros && is_used && job.has_zeros)
+    if (Format::kHasZeros && is_used && params.has_zeros)
       copy<uint2>(stage + kZerosAt + lane * 8, row_at(w.zeros, index, 8));
   }
 
   __device__ Factors read_factors(int group) const {
     const uint32_t scales = stage + kScalesAt + 2 * kHalfBytes * group, g = lane / 4;
-    Factors f = Format::absent(job.gemm.w);
+    Factors f = Format::absent(params.gemm.w);
     if (Format::kScaleBytes == 1) f.scales = shared_at<uint16_t>(scales + 2 * g);
-    else if (job.has_scales) f.scales = shared_at<uint32_t>(scales + 4 * (Format::kHasBlocks ? g / 4 : g));
-    if (Format::kHasZeros && job.has_zeros) f.zeros = shared_at<uint16_t>(stage + kZerosAt + 16 * group + 2 * g);
+    else if (params.has_scales) f.scales = shared_at<uint32_t>(scales + 4 * (Format::kHasBlocks ? g / 4 : g));
+    if (Format::kHasZeros && params.has_zeros) f.zeros = shared_at<uint16_t>(stage + kZerosAt + 16 * group + 2 * g);
     return f;
   }
 
@@ -113,27 +117,27 @@ struct Ring {
   }
 
   // sums[n] += the current stage times the tokens of column n, which this lane reads from tokens[n] + offset.
-  template <int kColumns, int kQuarters = 4>
+  template <int kMmas, int kQuarters = 4>
   __device__ void multiply(const uint32_t* tokens, unsigned offset, float (*sums)[4]) const {
     constexpr int kOfQuarter = kSlices / 4, kOfGroup = Format::kGroupInputs / 16;
-    uint32_t words[4], a[4], b[kColumns][4];
-    float parts[kColumns][4];
+    uint32_t words[4], a[4], b[kMmas][4];
+    float parts[kMmas][4];
     // A quad's lanes need the same factors, so of many groups each lane works out a quarter.
     constexpr bool kSharesFactors = kGroups >= 4;
     Factors loaded, f, own[kGroups / 4 + 1];
     for (int i = 0; i < kGroups * kQuarters / 16; ++i)
-      own[i] = Format::factors(read_factors(4 * i + lane % 4), job.gemm.w);
+      own[i] = Format::factors(read_factors(4 * i + lane % 4), params.gemm.w);
 #pragma unroll
     for (int slice = 0; slice < kQuarters * kOfQuarter; ++slice) {
       if (slice % kOfQuarter == 0) load_matrices(words, stage + to_read ^ slice / kOfQuarter * 32);
       if (const int group = slice / kOfGroup; kGroups && slice % kOfGroup == 0) {
         auto share = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, group % 4, 4); };
         if (kSharesFactors) f = {share(own[group / 4].scales), Format::kHasZeros ? share(own[group / 4].zeros) : 0};
-        else loaded = read_factors(group), f = Format::factors(loaded, job.gemm.w);
+        else loaded = read_factors(group), f = Format::factors(loaded, params.gemm.w);
       }
       expand(words, slice % kOfQuarter, f, a);
 #pragma unroll
-      for (int n = 0; n < kColumns; ++n) {
+      for (int n = 0; n < kMmas; ++n) {
         const uint32_t from = (tokens[n] + offset ^ slice % 4 * 32) + slice / 4 * 128, half = slice % 2 * 2;
         if constexpr (Format::kBits == 8) reinterpret_cast<uint2&>(b[n][half]) = shared_at<uint2>(from);
         else if (half == 0) load_matrices(b[n], from);
@@ -142,7 +146,7 @@ struct Ring {
         mma<typename Format::T>(Format::kScalesSums ? parts[n] : sums[n], a, b[n][half], b[n][half + 1]);
         if constexpr (Format::kScalesSums)
           if (slice % kOfGroup == kOfGroup - 1) {
-            const float2 scales = Format::scales_of_centred(loaded, job.gemm.w);
+            const float2 scales = Format::scales_of_centred(loaded, params.gemm.w);
             for (int i = 0; i < 4; ++i) sums[n][i] = fmaf(parts[n][i], i < 2 ? scales.x : scales.y, sums[n][i]);
           }
       }
