@@ -1,6 +1,6 @@
 // The activations, by their properties. A gated one is
 //
-//   function(min(gate, limit)) * (clamp(up, -limit, limit) + shift)
+//   function(min(gate, gate_limit)) * (clamp(up, -limit, limit) + shift)
 #pragma once
 #include <limits>
 #include <stdexcept>
@@ -21,6 +21,7 @@ struct Activation {
   bool is_gated = false;
   bool interleaved = false;  // the weight's rows alternate gate and up, where otherwise all gate rows come first
   float alpha = 1.f;
+  float gate_limit = kNoLimit;
   float limit = kNoLimit;
   float shift = 0.f;
 

@@ -63,6 +63,7 @@ inline Activation read_activation(py::handle activation) {
       .is_gated = formula.attr("is_gated").cast<bool>(),
       .interleaved = formula.attr("interleaved").cast<bool>(),
       .alpha = formula.attr("alpha").cast<float>(),
+      .gate_limit = formula.attr("gate_limit").cast<float>(),
       .limit = formula.attr("limit").cast<float>(),
       .shift = formula.attr("up_offset").cast<float>(),
   };

@@ -23,8 +23,8 @@ FittedActivation fit(const Activation& activation) {
     case Function::kGeluTanh: return {activation, 0.7978845608f, 0.0356774081f};
     case Function::kSwish: break;
   }
-  const bool is_plain =
-      activation.has_halves() && activation.alpha == 1.f && activation.limit == kNoLimit && activation.shift == 0.f;
+  const bool is_clamped = activation.gate_limit != kNoLimit || activation.limit != kNoLimit;
+  const bool is_plain = activation.has_halves() && activation.alpha == 1.f && !is_clamped && activation.shift == 0.f;
   return {activation, activation.alpha / 2, 0.f, 0.f, is_plain};
 }
 

@@ -91,7 +91,7 @@ __device__ inline float silu(float gate, float up) {
 
 // Comparisons, not fminf, so that a NaN stays one. Past 7 the tanh is 1, and the polynomial must not turn back.
 __device__ inline float gate(const FittedActivation& a, float gate, float up) {
-  gate = gate > a.limit ? a.limit : gate;
+  gate = gate > a.gate_limit ? a.gate_limit : gate;
   up = fabsf(up) > a.limit ? copysignf(a.limit, up) : up;
   const float square = fminf(gate * gate, 49.f), half = 0.5f * gate;
   return fmaf(half, fast_tanh(gate * fmaf(fmaf(a.c2, square, a.c1), square, a.c0)), half) * (up + a.shift);

@@ -101,7 +101,7 @@ template <class Format, int kUnits, bool kLoops>
 __global__ void __launch_bounds__(32 * resident_warps<Format, kUnits, kLoops>())
     gemv_kernel(const __grid_constant__ Params params) {
   using T = typename Format::T;
-  
+
   if constexpr (is_compiled<T>()) {
     __shared__ float parts[32][kWarpN];
     const Gemm& gemm = params.gemm;
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(32 * resident_warps<Format, kUnits, kLoops>())
 template <class Format>
 void launch_gemv(const Gemm& gemm, const TopK& topk, const Config& config, Stream stream) {
   static_assert(KTile<Format, 4>::kBytes == kTileBytes);
-static_assert(resident_warps<Format, 4, false>() >= max_warps(Format::kBits), "the planner counts on this");
+  static_assert(resident_warps<Format, 4, false>() >= max_warps(Format::kBits), "the planner counts on this");
   const Weights& w = gemm.w;
   Params params{gemm, topk, WarpTiles::of(gemm), config.k_per_split};
   params.group_stride = Format::kHasBlocks ? 1 : w.n / 2;
