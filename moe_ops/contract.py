@@ -24,6 +24,7 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     bind_linear,
     bind_moe,
     bind_route,
+    bind_weight,
     cast_experts,
     check_combine,
     check_experts,

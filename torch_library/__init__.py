@@ -14,7 +14,7 @@ from .ops.linear import bind_linear, check_linear, dense_linear
 from .ops.route import bind_route, new_picks
 from .ops.sort_tokens import check_sort_tokens
 from .registry import implement, operators
-from .weights import Weight, check_weight
+from .weights import Weight, bind_weight, check_weight
 
 __all__ = [
     "ACTIVATIONS",
@@ -40,6 +40,7 @@ __all__ = [
     "bind_linear",
     "bind_moe",
     "bind_route",
+    "bind_weight",
     "cast_experts",
     "check_combine",
     "check_experts",

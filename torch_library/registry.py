@@ -34,6 +34,7 @@ def define(
     cast: Kernel | None = None,
     flops: Kernel | None = None,
     per_token: Collection[str] = (),
+    takes_vectors: bool = False,
 ) -> None:
     """Declare an operator with its fake, which checks the arguments and gives the results' shapes.
 
@@ -41,6 +42,7 @@ def define(
     - Under autocast, `cast(dtype, *arguments, **options)` gives the arguments to use. Autocast is off inside.
     - `flops(*arguments, **options)` is the count for `FlopCounterMode`.
     - `per_token` names the arguments that have a row for each token, so that `vmap` over them is one call.
+      With `takes_vectors`, the first of them may have any leading dimensions, or none.
     """
     name = schema.partition("(")[0]
     _library.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
@@ -51,7 +53,7 @@ def define(
     for key, device_type in (("AutocastCPU", "cpu"), ("AutocastCUDA", "cuda")):
         _library.impl(name, _autocast_kernel(operator, device_type, cast), key)
     if not operator._schema.is_mutable:
-        torch.library.register_vmap(operator, batching_rule(operator, per_token), lib=_library)
+        torch.library.register_vmap(operator, batching_rule(operator, per_token, takes_vectors), lib=_library)
     if flops is not None:
 
         @register_flop_formula(operator.overloadpacket, get_raw=True)

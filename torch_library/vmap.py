@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 
-def batching_rule(operator: Any, per_token: Collection[str]) -> Callable[..., Any]:
+def batching_rule(operator: Any, per_token: Collection[str], takes_vectors: bool) -> Callable[..., Any]:
     names = [argument.name for argument in operator._schema.arguments]
 
     def rule(info: Any, dims: Sequence[Any], *arguments: Any, **options: Any) -> Any:
         named = list(zip(names, arguments, dims, strict=False))
         batched = [name for name, _, dim in named if any(leaf is not None for leaf in tree_leaves(dim))]
-        if info.batch_size and all(name in per_token for name in batched):
+        # One token as a vector is a batch's row only to an operator that takes any leading dimensions.
+        has_tokens = arguments[0].dim() - (dims[0] is not None) >= 2 or takes_vectors
+        if info.batch_size and has_tokens and all(name in per_token for name in batched):
             stacked = {name: _stack(a, dim, info.batch_size) for name, a, dim in named if name in per_token}
             result = _as_tokens(operator, [stacked.get(name, a) for name, a, _ in named], list(stacked), options)
         else:

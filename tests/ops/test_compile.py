@@ -4,11 +4,12 @@ import io
 
 import pytest
 import torch
+from moe_case import make_moe_case
 from reference import BF16, FORMATS, FP8, FP32, ONE_OF_EACH_KIND, Backend, assert_same_bits, make_case
 
 import moe_ops
 from moe_ops.contract import ops
-from moe_ops.functional import unwrap
+from moe_ops.functional import as_list, unwrap
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,17 @@ def test_opcheck_mutating_forms(device, format):
     arguments, options = operator_arguments(make_case(Backend("auto", device), format))
     opcheck(ops.fused_experts.out, arguments, {**options, "out": torch.zeros_like(arguments[0])})
     opcheck(ops.fused_experts_.default, arguments, options)
+
+
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_opcheck_whole_layers(device, needs_gradients):
+    case = make_moe_case(Backend("auto", device), "int4-g32+zp", shared={"format": "dense"}, gated=True)
+    x, options = case.x[None].requires_grad_(needs_gradients), {}
+    weights = as_list("w1", case.routed.w1, options), as_list("w2", case.routed.w2, options)
+    shared = [case.shared.w1], [case.shared.w2], case.options["shared_gate"]
+    with torch.enable_grad():
+        opcheck(ops.fused_moe.default, (x, case.router, *weights, *shared), {"top_k": 2, **options})
+        opcheck(ops.linear.default, (x, [t[:1] for t in weights[0]], case.x[0]), {"weight_format": "int4-g32"})
 
 
 def test_opcheck_parts(device):
@@ -147,3 +159,11 @@ def test_export(device, format, strict):
     torch.export.save(program, file)
     file.seek(0)
     assert_same_bits(torch.export.load(file).module()(case.x), layer(case.x))
+
+
+def test_aot_inductor(device, tmp_path):
+    case = make_moe_case(Backend("auto", device), "int4-g32+zp", tokens=9, routing={"scoring": "sigmoid"})
+    model = torch.nn.Sequential(case.module(), moe_ops.Linear(moe_ops.quantize(case.routed.real[0][:1], "int8")))
+    program = torch.export.export(model, (case.x[:5].clone(),), dynamic_shapes=[{0: torch.export.Dim("tokens")}])
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "layer.pt2"))
+    assert_same_bits(torch._inductor.aoti_load_package(path)(case.x), model(case.x))

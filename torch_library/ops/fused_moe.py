@@ -186,4 +186,4 @@ def _flops(*arguments: Any, **options: Any) -> int:
     return total
 
 
-define(_SCHEMA, _fake, _differentiable, cast=_cast, flops=_flops, per_token=("hidden_states",))
+define(_SCHEMA, _fake, _differentiable, cast=_cast, flops=_flops, per_token=("hidden_states",), takes_vectors=True)

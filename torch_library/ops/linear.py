@@ -72,4 +72,5 @@ define(
     cast=cast_gemm,
     flops=lambda *arguments, **options: count_gemm_flops(bind_linear(*arguments, **options)),
     per_token=("x",),
+    takes_vectors=True,
 )
