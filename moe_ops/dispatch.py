@@ -1,6 +1,5 @@
-"""Binds the operators to the back ends. A call is checked and planned once for each signature."""
+"""Binds the operators to the back ends. A call is checked and planned once for each shape."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,31 +8,9 @@ from torch import Tensor
 from . import contract
 from .backends import gradients, plans
 from .backends.choose import backward_backend, general_backend
+from .backends.plan_cache import cached_plan, forget_plans  # noqa: F401 (tuning drops the plans that it has outdated)
 from .backends.plans import Plan
-from .contract import ExpertsCall, GemmCall
-
-Signature = tuple[Any, ...]
-
-# Checking and choosing cost more than a one-token layer takes. A plan holds launch settings only, never a tensor.
-_plans: dict[Signature, Plan] = {}
-_MAX_PLANS = 4096
-
-
-def forget_plans() -> None:
-    _plans.clear()
-
-
-def _signature(form: Any, tensors: Iterable[Tensor | None], options: dict[str, Any]) -> Signature:
-    """All that checks and plans may depend on. `form` tells operators, and the lengths of their lists, apart."""
-    layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
-    return form, *layouts, *options.items()
-
-
-def _keep(signature: Signature, plan: Plan) -> Plan:
-    if len(_plans) >= _MAX_PLANS:
-        forget_plans()
-    _plans[signature] = plan
-    return plan
+from .contract import ExpertsCall, GemmCall, MoeCall
 
 
 def _new_like(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,16 +19,29 @@ def _new_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def _experts_plan(signature: Signature, call: ExpertsCall, saves: bool = False) -> Plan:
-    if (plan := _plans.get(signature)) is not None:
-        return plan
+def _plan_experts(call: ExpertsCall, saves: bool = False) -> Plan:
     contract.check_experts(call)
-    return _keep(signature, plans.plan_experts(call, saves))
+    return plans.plan_experts(call, saves)
+
+
+def _plan_saving(call: ExpertsCall) -> Plan:
+    return _plan_experts(call, saves=True)
+
+
+def _plan_moe(call: MoeCall) -> Plan:
+    contract.check_moe(call)
+    return plans.plan_moe(call)
+
+
+def _plan_gemm(call: GemmCall) -> Plan:
+    check = contract.check_linear if call.offsets is None else contract.check_grouped_mm
+    check(call)
+    return plans.plan_gemm(call)
 
 
 def _fused_experts(*tensors: Any, **options: Any) -> Tensor:
     call = contract.bind_experts(*tensors, **options)
-    plan = _experts_plan(_signature("fused_experts", tensors, options), call)
+    plan = cached_plan(_plan_experts, call, tensors, options)
     out = _new_like(tensors[0], call.dtype)
     plan(call, out)
     return out
@@ -59,7 +49,7 @@ def _fused_experts(*tensors: Any, **options: Any) -> Tensor:
 
 def _fused_experts_forward(*tensors: Any, **options: Any) -> tuple[Tensor, Tensor]:
     call = contract.bind_experts(*tensors, **options)
-    plan = _experts_plan(_signature("forward", tensors, options), call, saves=True)
+    plan = cached_plan(_plan_saving, call, tensors, options)
     out = _new_like(tensors[0], call.dtype)
     saved = out.new_empty(call.num_slots, call.w1.values.shape[1])
     plan(call, out, saved)
@@ -75,14 +65,14 @@ def _fused_experts_backward(grad: Tensor, saved: Tensor, *tensors: Any, needs: s
 
 def _fused_experts_out(*tensors: Any, out: Tensor, **options: Any) -> None:
     call = contract.bind_experts(*tensors, **options)
-    signature = _signature("out", (out, *tensors), options)
-    plan = _plans.get(signature) or _keep(signature, _plan_into(call, out, tensors))
+    plan = cached_plan(_plan_into, (call, out, tensors), (*tensors, out), options)
     plan(call, out, tensors)
     torch._C._increment_version((out,))  # the dispatcher does this only for its own operators
 
 
-def _plan_into(call: ExpertsCall, out: Tensor, tensors: tuple[Any, ...]) -> Plan:
-    """The signature fixes every tensor's span, so a later call compares only addresses to rule out an overlap."""
+def _plan_into(arguments: tuple[ExpertsCall, Tensor, tuple[Any, ...]]) -> Plan:
+    """A plan's tensors have fixed spans, so a later call compares only addresses to rule out an overlap."""
+    call, out, tensors = arguments
     contract.check_experts(call)
     contract.check_out(call, out)
     contract.check_overlap(call, out)
@@ -108,7 +98,7 @@ def _fused_experts_in_place(*tensors: Any, **options: Any) -> None:
 
 def _batched_experts(*tensors: Any, **options: Any) -> Tensor:
     call = contract.bind_batched(*tensors, **options)
-    plan = _experts_plan(_signature("batched_experts", tensors, options), call)
+    plan = cached_plan(_plan_experts, call, tensors, options, "batched")
     out = _new_like(tensors[0], call.dtype)
     plan(call, out.flatten(0, 1))
     return out
@@ -118,10 +108,7 @@ def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tupl
     call = contract.bind_moe(x, router, *tensors, **options)
     w1, w2, shared_w1, shared_w2, *optional = tensors
     form = len(w1), len(w2), len(shared_w1), len(shared_w2)
-    signature = _signature(form, (x, router, *w1, *w2, *shared_w1, *shared_w2, *optional), options)
-    if (plan := _plans.get(signature)) is None:
-        contract.check_moe(call)
-        plan = _keep(signature, plans.plan_moe(call))
+    plan = cached_plan(_plan_moe, call, (x, *w1, *w2, *shared_w1, *shared_w2, router, *optional), options, form)
     experts = call.experts
     rows = experts.hidden_states
     out = _new_like(x, experts.dtype)
@@ -132,10 +119,7 @@ def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tupl
 
 def _grouped_mm(*tensors: Any, **options: Any) -> Tensor:
     call = contract.bind_grouped_mm(*tensors, **options)
-    signature = _signature("grouped_mm", tensors, options)
-    if (plan := _plans.get(signature)) is None:
-        contract.check_grouped_mm(call)
-        plan = _keep(signature, plans.plan_gemm(call))
+    plan = cached_plan(_plan_gemm, call, tensors, options)
     out = call.x.new_empty(call.num_rows, call.out_features)
     plan(call, out)
     return out
@@ -143,10 +127,7 @@ def _grouped_mm(*tensors: Any, **options: Any) -> Tensor:
 
 def _linear(x: Tensor, weight: list[Tensor], bias: Tensor | None = None, **options: Any) -> Tensor:
     call = contract.bind_linear(x, weight, bias, **options)
-    signature = _signature("linear", (x, bias, *weight), options)
-    if (plan := _plans.get(signature)) is None:
-        contract.check_linear(call)
-        plan = _keep(signature, plans.plan_gemm(call))
+    plan = cached_plan(_plan_gemm, call, (x, *weight, bias), options, "linear")
     out = x.new_empty(*x.shape[:-1], call.out_features)
     plan(call, out if call.x is x else contract.as_rows("out", out))
     return out

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .nn import Experts, MoE
+from .functional import fused_moe
+from .nn import Experts, Linear, MoE
 
 USUAL_TOP_KS = (1, 2, 4, 6, 8)
 
@@ -16,7 +17,7 @@ USUAL_TOP_KS = (1, 2, 4, 6, 8)
 def warm_up(
     module: nn.Module, *, top_k: int | None = None, dtype: torch.dtype | None = None, max_tokens: int = 8192
 ) -> None:
-    """Prepare every `MoE`, `Experts` and transformers experts module within `module` for up to `max_tokens`.
+    """Prepare every `MoE`, `Experts`, `Linear` and transformers experts module within `module` for up to `max_tokens`.
 
     Kernels are compiled for a `top_k` and for the activations' `dtype`, which a bare `Experts` may not tell. The
     usual values of `top_k` are then all prepared, and `dtype` is that of the parameters, or else bfloat16.
@@ -33,7 +34,9 @@ def warm_up(
         floats = (p.dtype for p in itertools.chain(layer.parameters(), module.parameters()) if p.element_size() > 1)
         like = torch.empty(0, dtype=dtype or next(floats, torch.bfloat16), device=device)
         if isinstance(layer, MoE):
-            _run_router(layer, like)
+            _run_layer(layer, like, max_tokens)
+        elif isinstance(layer, Linear):
+            _run_tokens(layer, layer.in_features, like, max_tokens)
         elif isinstance(layer, Experts):
             for picks in [its_top_k] if its_top_k else USUAL_TOP_KS:
                 _run_experts(layer, layer.w2.shape[1], picks, like, max_tokens, torch.int32, torch.float32)
@@ -43,18 +46,27 @@ def warm_up(
 
 def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, int | None]]:
     top_k = getattr(module, "top_k", top_k)
-    if isinstance(module, MoE | Experts):
+    if isinstance(module, MoE | Experts | Linear):
         yield module, top_k
     elif hasattr(module, "is_concatenated") and module.config._experts_implementation == "moe_ops":
         yield module, getattr(module.config, "num_experts_per_tok", top_k)
     for child in module.children():
-        yield from _find_layers(child, top_k)
+        is_shared = isinstance(module, MoE) and child is module.shared_expert
+        yield from _find_layers(child, 1 if is_shared else top_k)
 
 
-def _run_router(layer: MoE, like: Tensor) -> None:
-    """Not the whole layer, whose experts may wait for other ranks."""
-    if experts := next((module for module in layer.modules() if isinstance(module, Experts)), None):
+def _run_layer(layer: MoE, like: Tensor, max_tokens: int) -> None:
+    """Of a layer that is not one operator, only the router: its experts may wait for other ranks."""
+    if (arguments := layer.fused_arguments()) is not None:
+        _run_tokens(lambda x: fused_moe(x, **arguments), arguments["router"].shape[1], like, max_tokens)
+    elif experts := next((module for module in layer.modules() if isinstance(module, Experts)), None):
         layer.route(like.new_zeros(1, experts.w2.shape[1]))
+
+
+def _run_tokens(run: Callable[[Tensor], Any], hidden: int, like: Tensor, max_tokens: int) -> None:
+    x = like.new_zeros(max_tokens, hidden)
+    for tokens in token_counts(max_tokens):
+        run(x[:tokens])
 
 
 def _run_transformers(layer: Any, top_k: int | None, like: Tensor, max_tokens: int) -> None:

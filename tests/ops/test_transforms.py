@@ -127,8 +127,8 @@ def test_flop_counter(name, forward, backward):
 def test_selective_checkpointing(keeps, monkeypatch):
     function, x, w = make_function("fused_moe")
     expected, runs = gradients(function, x, w), []
-    plan = moe_ops.dispatch._experts_plan
-    monkeypatch.setattr(moe_ops.dispatch, "_experts_plan", lambda *a, **o: runs.append(1) or plan(*a, **o))
+    plan = moe_ops.dispatch.cached_plan
+    monkeypatch.setattr(moe_ops.dispatch, "cached_plan", lambda *a, **o: runs.append(1) or plan(*a, **o))
 
     def contexts():
         return create_selective_checkpoint_contexts([ops._fused_experts_forward.default] * keeps)
