@@ -3,10 +3,10 @@
 
 namespace moe {
 
-extern template void project_in<half>(const Gemm&, const TileTable&, const sm90::Config&, Stream);
+extern template void launch_gemm_of_type<half>(const Gemm&, const TileTable&, const sm90::Config&, Stream);
 
 void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
-  (gemm.dtype == DType::kBf16 ? project_in<bf16> : project_in<half>)(gemm, table, config, stream);
+  (gemm.dtype == DType::kBf16 ? launch_gemm_of_type<bf16> : launch_gemm_of_type<half>)(gemm, table, config, stream);
 }
 
 }  // namespace moe

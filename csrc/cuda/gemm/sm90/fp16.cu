@@ -1,4 +1,4 @@
 // The kernels for float16.
 #include "launch.cuh"
 
-template void moe::project_in<half>(const Gemm&, const TileTable&, const sm90::Config&, Stream);
+template void moe::launch_gemm_of_type<half>(const Gemm&, const TileTable&, const sm90::Config&, Stream);

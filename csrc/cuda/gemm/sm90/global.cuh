@@ -15,11 +15,11 @@ __device__ inline void wait_for_count(const int* counter, int count) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// Accesses to rows that will be read again. Unless L2 keeps them, the weights that stream through push them out.
-struct Reused {
+// For accesses to rows that may be read again. Unless L2 keeps those, the weights that stream through push them out.
+struct L2Policy {
   uint64_t policy;
 
-  __device__ explicit Reused(bool is_kept) {
+  __device__ explicit L2Policy(bool is_kept) {
     if (is_kept) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }

@@ -1,5 +1,13 @@
-// One projection of all the experts, as a persistent kernel: a block for each multiprocessor, of one warpgroup that
-// loads and two that multiply.
+// The grouped GEMM on Hopper, as a persistent, warp-specialised kernel with one block on each SM:
+//
+//   output[i] = epilogue(weights[expert of row i] @ input[source of row i])
+//
+// A block takes tiles of 256 weight rows by up to 128 tokens, and sums all of K for each.
+//
+//   warp 0       tile scheduler (scheduler.cuh)
+//   warp 1       loads weights by TMA (loaders.cuh); the two blocks of a cluster each multicast half of them
+//   warps 2-3    load tokens, by cp.async if they are gathered and otherwise by TMA
+//   warps 4-11   two warpgroups that run the format's main loop (mainloop*.cuh), and then the epilogue (epilogue.cuh)
 #pragma once
 #include "epilogue.cuh"
 #include "loaders.cuh"
@@ -8,66 +16,80 @@
 
 namespace moe {
 
-constexpr int kThreads = 128 + 32 * kMultiplyingWarps;
+constexpr int kNumThreads = 128 + 32 * kMmaWarps;
+constexpr int kRegistersAtLaunch = (64 << 10) / kNumThreads / 8 * 8;
 
-template <class Product, int kWidth = Product::kNarrowest>
-__device__ __forceinline__ void multiply_narrowest(float (&sums)[2][64], Ring& ring, int group, int count) {
-  if constexpr (kWidth < Product::kWidest)
-    if (count > kWidth) return multiply_narrowest<Product, kWidth / 16 * 16 + 16>(sums, ring, group, count);
-  Product::template multiply<kWidth>(sums, ring, group);
+// Runs the narrowest main loop that holds `count` tokens.
+template <class MainLoop, int kWidth = MainLoop::kMinWidth>
+__device__ __forceinline__ void multiply_swapped(float (&acc)[2][64], PipelineState& pipe, int warpgroup, int count) {
+  if constexpr (kWidth < MainLoop::kMaxSwappedWidth)
+    if (count > kWidth) return multiply_swapped<MainLoop, kWidth / 16 * 16 + 16>(acc, pipe, warpgroup, count);
+  MainLoop::template multiply<kWidth>(acc, pipe, warpgroup);
 }
 
-template <class Product, bool kIsUpright>
-__device__ __forceinline__ void compute(const Job& job, Tile tile, Turn turn, Ring& ring, int group) {
-  float sums[2][64];
-  if constexpr (kIsUpright) Product::template multiply<kUpright>(sums, ring, group);
-  else multiply_narrowest<Product>(sums, ring, group, tile.count);
-  Entry& entry = turn.entry();
-  entry.has_terms.wait(turn.parity());
-  const int warp = 4 * group + threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  Epilogue<Product, kIsUpright>{sums, job, tile, entry.terms, warp, lane}.run();
+template <class MainLoop, bool kIsSwapped>
+__device__ __forceinline__ void compute_tile(const Params& params, Tile tile, QueueState queue, PipelineState& pipe,
+                                             int warpgroup) {
+  float acc[2][64];
+  if constexpr (kIsSwapped) multiply_swapped<MainLoop>(acc, pipe, warpgroup, tile.count);
+  else MainLoop::template multiply<kUnswapped>(acc, pipe, warpgroup);
+  QueueEntry& entry = queue.entry();
+  entry.has_epilogue_params.wait(queue.parity());
+  const int warp = 4 * warpgroup + threadIdx.x / 32 % 4;
+  const int lane = threadIdx.x % 32;
+  Epilogue<MainLoop, kIsSwapped>{acc, params, tile, entry.epilogue, warp, lane}.run();
 }
 
-// A warp starts its barriers one at a time, and each takes some 60 cycles, so all the warps share them.
-template <class Product>
-__device__ inline void prepare_block(const Job& job, int warp) {
-  static_assert(kMaxStages == kThreads / 32);
-  if (warp == 0) prefetch_map(job.values), header->cued.start(1);
-  if (warp == 2 && Product::kScaleBytes && job.gemm.w.group_scales) prefetch_map(job.scales);
-  if (warp == 2 && Product::kScaleBytes && job.gemm.w.zeros) prefetch_map(job.zeros);
-  if (warp == 3 && !gathers(job.gemm)) prefetch_map(job.inputs);
-  header->full[warp].start(1 + kGatherThreads), header->other_empty[warp].start(1);
-  header->empty[warp].start(kMultiplyingWarps * (Product::kEachLaneFrees ? 32 : 1));
-  if (warp / kEntries == 1) {
-    Entry& entry = header->entries[warp % kEntries];
-    entry.listed.start(1), entry.has_terms.start(32), entry.done.start(kThreads - 32);
+// A warp initialises barriers one at a time, and each takes some 60 cycles, so all the warps share them.
+template <class MainLoop>
+__device__ inline void init_block(const Params& params, int warp) {
+  static_assert(kMaxStages == kNumThreads / 32, "each warp takes the barriers of one stage");
+  if (warp == 0) {
+    prefetch_tensor_map(params.values);
+    header->requested.init(1);
+  }
+  if (warp == 2 && MainLoop::kScaleBytes && params.gemm.w.group_scales) prefetch_tensor_map(params.scales);
+  if (warp == 2 && MainLoop::kScaleBytes && params.gemm.w.zeros) prefetch_tensor_map(params.zeros);
+  if (warp == 3 && !gathers(params.gemm)) prefetch_tensor_map(params.inputs);
+  header->full[warp].init(1 + kGatherThreads);
+  header->peer_empty[warp].init(1);
+  header->empty[warp].init(kMmaWarps * (MainLoop::kEachLaneReleases ? 32 : 1));
+  if (warp / kQueueEntries == 1) {
+    QueueEntry& entry = header->entries[warp % kQueueEntries];
+    entry.published.init(1);
+    entry.has_epilogue_params.init(32);
+    entry.done.init(kNumThreads - 32);
   }
 }
 
-template <class Product>
-__global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ Job job) {
+template <class MainLoop>
+__global__ void __launch_bounds__(kNumThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
+  constexpr int kLoaderRegisters = 3 * kRegistersAtLaunch - 2 * MainLoop::kMmaRegisters;
+  static_assert(kLoaderRegisters >= 24 && kLoaderRegisters % 8 == 0, "what setmaxnreg takes");
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp == 1 && job.gemm.dependency == Dependency::kEverything) prefetch_weights<Product>(job);
-  if (is_elected()) prepare_block<Product>(job, warp);
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if (job.config.cluster_size > 1) sync_cluster();
+  if (warp == 1 && params.gemm.dependency == Dependency::kEverything) prefetch_weights<MainLoop>(params);
+  if (elect_one()) init_block<MainLoop>(params, warp);
+  fence_barrier_init();
+  if (params.config.cluster_size > 1) cluster_sync();
   __syncthreads();
-  if (job.gemm.dependency == Dependency::kEverything) pdl_wait();
+  if (params.gemm.dependency == Dependency::kEverything) pdl_wait();
   pdl_launch_dependents();
 
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Product::kRegisters));
-    if (warp == 0) deal_tiles<Product>(job);
-    else if (warp == 1) load_weights<Product>(job);
-    else if (gathers(job.gemm)) load_tokens<Product, GatheredTokens<Product>>(job);
-    else load_tokens<Product, AdjacentTokens<Product>>(job);
+    shrink_registers<kLoaderRegisters>();
+    if (warp == 0) schedule_tiles<MainLoop>(params);
+    else if (warp == 1) load_weights<MainLoop>(params);
+    else if (gathers(params.gemm)) load_tokens<MainLoop, GatheredTokens<MainLoop>>(params);
+    else load_tokens<MainLoop, ContiguousTokens<MainLoop>>(params);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Product::kRegisters));
-    Ring ring{job};
-    for_each_tile([&](Tile tile, Turn turn) __attribute__((always_inline)) {
-      if constexpr (Product::kWidest < kMaxBlockM)
-        if (tile.count > Product::kWidest) return compute<Product, true>(job, tile, turn, ring, warp / 4 - 1);
-      compute<Product, false>(job, tile, turn, ring, warp / 4 - 1);
+    grow_registers<MainLoop::kMmaRegisters>();
+    PipelineState pipe{params};
+    for_each_tile([&](Tile tile, QueueState queue) __attribute__((always_inline)) {
+      const int warpgroup = warp / 4 - 1;
+      if constexpr (MainLoop::kMaxSwappedWidth < kMaxBlockM)
+        if (tile.count > MainLoop::kMaxSwappedWidth)
+          return compute_tile<MainLoop, false>(params, tile, queue, pipe, warpgroup);
+      compute_tile<MainLoop, true>(params, tile, queue, pipe, warpgroup);
     });
   }
 }

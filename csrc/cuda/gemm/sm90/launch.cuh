@@ -1,4 +1,4 @@
-// Picks the Hopper kernel for a format, describes the weights to TMA, and divides shared memory into stages.
+// Launches the Hopper GEMM: makes its tensor maps, and divides shared memory into stages.
 #pragma once
 #include <algorithm>
 
@@ -10,80 +10,94 @@
 
 namespace moe {
 
-constexpr int kSharedBytes = 227 << 10, kLeadSteps = 5, kBoxTokens = 32;
+constexpr int kLeadKTiles = 5;  // before a tile's end, which cover the scheduler's two trips to L2
+constexpr int kBoxTokens = 32;
 
-// The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order deals the rows.
-template <class Product>
-CUtensorMap describe_values(const Gemm& gemm) {
-  const cuuint64_t together = has_halves(gemm) ? 2 : 4, row = gemm.w.row_stride;
-  const cuuint64_t bytes = cuuint64_t(gemm.w.k) * Product::kRowBytes / Product::kStepInputs;
-  return describe<5>(gemm.w.values, 1, {bytes, 8, together, gemm.w.n / (8 * together), cuuint64_t(gemm.w.num_experts)},
-                     {together * row, row, 8 * together * row, cuuint64_t(gemm.w.expert_stride)},
-                     {Product::kRowBytes, 8, 2, kQuads / 8, 1},
-                     Product::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
-}
-
-// A box is a step's groups of one strip, each with its gate rows before its up rows.
-inline CUtensorMap describe_groups(const Gemm& gemm, const char* data, int element_bytes, cuuint32_t groups_per_step) {
-  const cuuint32_t parts = 1 + has_halves(gemm);
-  const cuuint64_t rows = gemm.w.n / parts, groups = gemm.w.num_groups, group = cuuint64_t(gemm.w.n) * element_bytes;
-  return describe<4>(data, element_bytes, {rows, parts, groups, cuuint64_t(gemm.w.num_experts)},
-                     {rows * element_bytes, group, groups * group}, {kBlockN / parts, parts, groups_per_step, 1},
-                     CU_TENSOR_MAP_SWIZZLE_NONE);
-}
-
-template <class Product>
-void project(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
-  // The tile scheduler relies on the handshake with which a cluster's blocks share their weights.
-  if (config.cluster_size > 1 && !Product::kMayShare) throw std::logic_error("this main loop cannot run in clusters");
-  const auto kernel = project_kernel<Product>;
-  // This also makes the device's context current, which describing a tensor needs.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+// The axes are bytes, 8 quads, a quad's neighbouring rows, sets of 8 quads, and experts. Their order gives shared
+// memory the order of rows that pipeline.cuh describes.
+template <class MainLoop>
+CUtensorMap tensor_map_of_values(const Gemm& gemm) {
   const Weights& w = gemm.w;
-  Job job{describe_values<Product>(gemm), {}, {}, {}, gemm, table, config};
-  job.strips = ceil_div(w.n, kBlockN);
-  job.steps = ceil_div(w.k, Product::kStepInputs);
+  const cuuint64_t neighbours = has_halves(gemm) ? 2 : 4;
+  const cuuint64_t stride = w.row_stride;
+  const cuuint64_t row_bytes = cuuint64_t(w.k) * MainLoop::kRowBytes / MainLoop::kBlockK;
+  return make_tensor_map<5>(w.values, 1, {row_bytes, 8, neighbours, w.n / (8 * neighbours), cuuint64_t(w.num_experts)},
+                            {neighbours * stride, stride, 8 * neighbours * stride, cuuint64_t(w.expert_stride)},
+                            {MainLoop::kRowBytes, 8, 2, kQuads / 8, 1},
+                            MainLoop::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+}
 
-  job.cue = std::max(job.steps - kLeadSteps, 0);
-  job.groups_per_step = std::max(Product::kStepInputs >> w.group_shift, 1);
-  job.has_terms =
-      w.row_scales || w.bias.data || is_weighted(gemm) || Product::kScalesTokensLast || Product::kSumScale != 1.f;
-  const cuuint64_t row = w.k * sizeof(typename Product::Input);
-  job.input_vectors = row / 16;
+// Of scales or zero points. A box is the groups of one K tile and N tile, each with its gate rows before its up rows.
+inline CUtensorMap tensor_map_of_groups(const Gemm& gemm, const char* data, int element_bytes,
+                                        cuuint32_t groups_per_k_tile) {
+  const cuuint32_t parts = 1 + has_halves(gemm);
+  const cuuint64_t rows = gemm.w.n / parts;
+  const cuuint64_t groups = gemm.w.num_groups;
+  const cuuint64_t group_bytes = cuuint64_t(gemm.w.n) * element_bytes;
+  return make_tensor_map<4>(data, element_bytes, {rows, parts, groups, cuuint64_t(gemm.w.num_experts)},
+                            {rows * element_bytes, group_bytes, groups * group_bytes},
+                            {kBlockN / parts, parts, groups_per_k_tile, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
 
+// A stage holds the weights, the tokens' panels, the scales and the zero points.
+template <class MainLoop>
+void lay_out_stages(Params& params) {
+  const Gemm& gemm = params.gemm;
+  params.scales_offset = kBlockN * MainLoop::kRowBytes + MainLoop::kPanels * params.config.block_m * kPanelBytes;
+  int bytes = params.scales_offset;
+  if (MainLoop::kHasBlocks) bytes += sizeof(BlockScales);
+  if (MainLoop::kScaleBytes && gemm.w.group_scales) {
+    params.scales = tensor_map_of_groups(gemm, gemm.w.group_scales, MainLoop::kScaleBytes, params.groups_per_k_tile);
+    bytes += params.groups_per_k_tile * kBlockN * MainLoop::kScaleBytes;
+  }
+  params.zeros_offset = bytes;
+  if (gemm.w.zeros) {
+    params.zeros = tensor_map_of_groups(gemm, gemm.w.zeros, 1, params.groups_per_k_tile);
+    bytes += params.groups_per_k_tile * kBlockN;
+  }
+  params.stage_bytes = ceil_div(bytes, alignof(SharedHeader)) * alignof(SharedHeader);
+  params.num_stages = std::min<int>((kMaxSharedBytes - sizeof(SharedHeader)) / params.stage_bytes, kMaxStages);
+}
+
+template <class MainLoop>
+void launch_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
+  // The tile scheduler relies on the handshake with which a cluster's blocks share their weights.
+  if (config.cluster_size > 1 && !MainLoop::kMayCluster)
+    throw std::logic_error("this main loop cannot run in clusters");
+  const auto kernel = gemm_kernel<MainLoop>;
+  // This also makes the device's context current, which a tensor map needs.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+  const Weights& w = gemm.w;
+  Params params{tensor_map_of_values<MainLoop>(gemm), {}, {}, {}, gemm, table, config};
+  params.num_n_tiles = ceil_div(w.n, kBlockN);
+  params.num_k_tiles = ceil_div(w.k, MainLoop::kBlockK);
+  params.request_k_tile = std::max(params.num_k_tiles - kLeadKTiles, 0);
+  params.groups_per_k_tile = std::max(MainLoop::kBlockK >> w.group_shift, 1);
+  params.has_scale_or_bias =
+      w.row_scales || w.bias.data || is_weighted(gemm) || MainLoop::kHasTokenScales || MainLoop::kSumScale != 1.f;
+  const cuuint64_t input_row_bytes = w.k * sizeof(typename MainLoop::Input);
+  params.input_vectors = input_row_bytes / 16;
   if (!gathers(gemm)) {
-    job.box_tokens = std::min(job.config.block_m, kBoxTokens);
-    job.inputs = describe<2>(gemm.input, 1, {row, cuuint64_t(gemm.num_input_rows)}, {row},
-                             {kPanelBytes, cuuint32_t(job.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
+    params.box_tokens = std::min(config.block_m, kBoxTokens);
+    params.inputs =
+        make_tensor_map<2>(gemm.input, 1, {input_row_bytes, cuuint64_t(gemm.num_input_rows)}, {input_row_bytes},
+                           {kPanelBytes, cuuint32_t(params.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
   }
-
-  int bytes = job.scales_offset = kBlockN * Product::kRowBytes + Product::kPanels * job.config.block_m * kPanelBytes;
-  if (Product::kHasBlocks) bytes += sizeof(BlockScales);
-  if (Product::kScaleBytes && w.group_scales) {
-    job.scales = describe_groups(gemm, w.group_scales, Product::kScaleBytes, job.groups_per_step);
-    bytes += job.groups_per_step * kBlockN * Product::kScaleBytes;
-  }
-  job.zeros_offset = bytes;
-  if (w.zeros) {
-    job.zeros = describe_groups(gemm, w.zeros, 1, job.groups_per_step);
-    bytes += job.groups_per_step * kBlockN;
-  }
-  job.stage_bytes = ceil_div(bytes, 1024) * 1024;
-  job.stages = std::min<int>((kSharedBytes - sizeof(Header)) / job.stage_bytes, kMaxStages);
-  launch(kernel, Grid(config.num_blocks, config.cluster_size), kThreads, sizeof(Header) + job.stages * job.stage_bytes,
-         stream, job);
+  lay_out_stages<MainLoop>(params);
+  const int shared_bytes = sizeof(SharedHeader) + params.num_stages * params.stage_bytes;
+  launch(kernel, Grid(config.num_blocks, config.cluster_size), kNumThreads, shared_bytes, stream, params);
 }
 
 template <class T>
-void project_in(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
+void launch_gemm_of_type(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream) {
   with_format<T>(gemm.w, [&](auto format) {
     using Format = decltype(format);
-
-    if constexpr (Format::kBits == 16) project<Plain<T, T>>(gemm, table, config, stream);
-    else if (config.main_loop == sm90::MainLoop::kDequant) project<Expanded<Format>>(gemm, table, config, stream);
-    else if (gemm.w.kind == Kind::kInt8) project<Plain<T, int8_t>>(gemm, table, config, stream);
-    else if (config.main_loop == sm90::MainLoop::kBlockwise) project<Blockwise<T>>(gemm, table, config, stream);
-    else project<Plain<T, fp8>>(gemm, table, config, stream);
+    using enum sm90::MainLoop;
+    if constexpr (Format::kBits == 16) launch_gemm<PlainMainLoop<T, T>>(gemm, table, config, stream);
+    else if (config.main_loop == kDequant) launch_gemm<DequantMainLoop<Format>>(gemm, table, config, stream);
+    else if (gemm.w.kind == Kind::kInt8) launch_gemm<PlainMainLoop<T, int8_t>>(gemm, table, config, stream);
+    else if (config.main_loop == kBlockwise) launch_gemm<BlockwiseMainLoop<T>>(gemm, table, config, stream);
+    else launch_gemm<PlainMainLoop<T, fp8>>(gemm, table, config, stream);
   });
 }
 

@@ -1,4 +1,4 @@
-// Hopper's barriers and asynchronous copies.
+// PTX of Hopper: mbarriers, clusters, TMA and register reallocation.
 #pragma once
 #include <cuda.h>
 
@@ -6,46 +6,49 @@
 
 namespace moe {
 
+constexpr int kMaxSharedBytes = 227 << 10;  // of a block
+
 // True in one lane of a warp whose lanes all get here. Unlike a test of the lane, this keeps TMA's operands uniform.
-__device__ inline bool is_elected() {
+__device__ inline bool elect_one() {
   uint32_t result;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(result));
   return result;
 }
 
-// The same place in the shared memory of another block of the cluster.
-__device__ inline uint32_t address_in(int rank, const void* shared) {
+// The same address in the shared memory of another block of the cluster.
+__device__ inline uint32_t remote_address(int rank, const void* shared) {
   uint32_t result;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address_of(shared)), "r"(rank));
   return result;
 }
 
-// A barrier in shared memory. Its phases alternate in parity from 0, and it starts as if an odd one had ended.
+// An mbarrier in shared memory. Its phases alternate in parity from 0, and it starts as if an odd one had ended.
 struct Barrier {
   uint64_t state;
 
-  __device__ void start(int arrivals) {
+  __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals) : "memory");
   }
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
-  __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
+  __device__ void arrive_remote(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(rank, this)) : "memory");
   }
   __device__ void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
-  __device__ void arrive_expecting(int bytes) {
+  __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
   }
-  __device__ void arrive_expecting_in(int rank, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, this)), "r"(bytes)
+  __device__ void arrive_expect_tx_remote(int rank, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(remote_address(rank, this)),
+                 "r"(bytes)
                  : "memory");
   }
-  __device__ void expect(int bytes) {
+  __device__ void expect_tx(int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(bytes) : "memory");
   }
-  __device__ void arrive_after_copies() {
+  __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
   }
   __device__ void wait(int parity) {
@@ -58,50 +61,51 @@ struct Barrier {
 };
 
 // wgmma reads shared memory through another proxy than the one that cp.async writes it through.
-__device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Writes to another block of the cluster, whose barrier expects the bytes.
-__device__ inline void send(int rank, int& to, int value, Barrier& done) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(address_in(rank, &to)),
-               "r"(value), "r"(address_in(rank, &done))
-               : "memory");
+__device__ inline void store_remote(int rank, int& to, int value, Barrier& done) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(remote_address(rank, &to)),
+      "r"(value), "r"(remote_address(rank, &done))
+      : "memory");
 }
 
-// With `to_both`, the box also lands at the same place in the other block of a cluster of two.
+// With `multicast`, the box also lands at the same address in the other block of a cluster of two.
 template <int kRank>
-__device__ inline void copy_box(const char* to, const CUtensorMap& map, Barrier& done, const int (&at)[kRank],
-                                bool to_both = false) {
+__device__ inline void tma_load(const char* to, const CUtensorMap& map, Barrier& done, const int (&corner)[kRank],
+                                bool multicast = false) {
 #define MOE_COPY(RANK, OPERANDS, ...)                                                                       \
   asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" OPERANDS \
                ";" ::"r"(address_of(to)),                                                                   \
-               "l"(&map), "r"(address_of(&done)), "r"(at[0]), "r"(at[1]), ##__VA_ARGS__                     \
+               "l"(&map), "r"(address_of(&done)), "r"(corner[0]), "r"(corner[1]), ##__VA_ARGS__             \
                : "memory")
 #define MOE_COPY_BOX(RANK, REST, ...)                                                                     \
   if constexpr (kRank == RANK) {                                                                          \
-    if (!to_both) MOE_COPY(#RANK "d", " [%0], [%1, {%3, %4" REST "}], [%2]", ##__VA_ARGS__);              \
+    if (!multicast) MOE_COPY(#RANK "d", " [%0], [%1, {%3, %4" REST "}], [%2]", ##__VA_ARGS__);            \
     else MOE_COPY(#RANK "d", ".multicast::cluster [%0], [%1, {%3, %4" REST "}], [%2], 3", ##__VA_ARGS__); \
   }
   MOE_COPY_BOX(2, "")
-  MOE_COPY_BOX(3, ", %5", "r"(at[2]))
-  MOE_COPY_BOX(4, ", %5, %6", "r"(at[2]), "r"(at[3]))
-  MOE_COPY_BOX(5, ", %5, %6, %7", "r"(at[2]), "r"(at[3]), "r"(at[4]))
+  MOE_COPY_BOX(3, ", %5", "r"(corner[2]))
+  MOE_COPY_BOX(4, ", %5, %6", "r"(corner[2]), "r"(corner[3]))
+  MOE_COPY_BOX(5, ", %5, %6, %7", "r"(corner[2]), "r"(corner[3]), "r"(corner[4]))
 #undef MOE_COPY_BOX
 #undef MOE_COPY
 }
 
 // What lies past the tensor is left out. L2 evicts the rest first.
-__device__ inline void store_box(const CUtensorMap& map, const int (&at)[3], const char* from) {
+__device__ inline void tma_store(const CUtensorMap& map, const int (&corner)[3], const char* from) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
-      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(address_of(from)), "l"(policy)
+      "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(address_of(from)), "l"(policy)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Until this thread's stores have read shared memory.
-__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // The inverse of `load_matrices`.
 template <bool kTransposes>
@@ -115,18 +119,48 @@ __device__ inline void store_matrices(uint32_t row, const uint32_t (&words)[4]) 
 #undef MOE_STORE
 }
 
-__device__ inline void sync_cluster() {
+__device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-__device__ inline void prefetch_map(const CUtensorMap& map) {
+// Makes the barriers that this thread has initialised visible to the cluster, once it has synchronised.
+__device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+template <int kNumThreads>
+__device__ inline void named_barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kNumThreads) : "memory");
+}
+
+// A warpgroup gives up registers, or takes those that others have given up.
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
-               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+__device__ inline void tma_prefetch(const CUtensorMap& map, const int (&corner)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(corner[0]),
+               "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4])
                : "memory");
+}
+
+// Zero, for aligned pointers, but ptxas must have them all to know. It would otherwise form them one by one in the same
+// registers, and each copy would wait until the last had read those. That takes longer than a wide tile's wgmma.
+template <class Value, int kCount>
+__device__ inline uint32_t after_forming(const Value* const (&pointers)[kCount]) {
+  uint32_t bits = 0;
+  for (const Value* pointer : pointers) bits |= reinterpret_cast<uintptr_t>(pointer);
+  return bits % alignof(Value);
 }
 
 }  // namespace moe

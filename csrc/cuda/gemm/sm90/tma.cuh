@@ -1,4 +1,4 @@
-// Describes a tensor to TMA. Axes are listed from the innermost, and the strides, in bytes, are those of the others.
+// Makes a TMA descriptor. Axes are listed from the innermost, and the strides, in bytes, are those of the others.
 #pragma once
 #include <cuda.h>
 
@@ -7,9 +7,9 @@
 namespace moe {
 
 template <int kRank>
-CUtensorMap describe(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
-                     const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
-                     CUtensorMapSwizzle swizzle) {
+CUtensorMap make_tensor_map(const char* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
+                            const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
+                            CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {  // from the driver at run time, so that the module loads without one
     void* function;
 #if CUDART_VERSION >= 12050

@@ -1,6 +1,6 @@
-// The warpgroup's matrix product: sums[64, N] += a[64, 32 bytes] * b[N, 32 bytes].
+// wgmma, the warpgroup's matrix instruction: acc[64, N] += a[64, 32 bytes] * b[N, 32 bytes].
 //
-// Lane 4g + t of warp w holds, as sums[4j + 2h + c], row 16w + 8h + g and column 8j + 2t + c.
+// Lane 4g + t of warp w holds, as acc[4j + 2h + c], row 16w + 8h + g and column 8j + 2t + c.
 #pragma once
 #include "cuda/common/numbers.cuh"
 #include "ptx.cuh"
@@ -9,22 +9,23 @@ namespace moe {
 
 using fp8 = __nv_fp8_e4m3;
 
-// An operand in shared memory: rows of 128 swizzled bytes. Adding kNextSlice moves on by 32 bytes.
-constexpr int kNextSlice = 2;
-__device__ inline uint64_t operand(const char* first_row) {
+// The descriptor of an operand in shared memory: rows of 128 swizzled bytes. Adding kDescriptorStep moves on by 32
+// bytes.
+constexpr int kDescriptorStep = 2;
+__device__ inline uint64_t smem_descriptor(const char* first_row) {
   return (address_of(first_row) >> 4 & 0x3fff) | uint64_t(1024 >> 4) << 32 | 1ull << 62;
 }
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>
-__device__ inline void wait_for_products() {
+__device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving the arithmetic on these registers across a fence or a wait.
 template <int kCount, class Value>
-__device__ inline void pin(Value* values) {
+__device__ inline void pin_registers(Value* values) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if constexpr (std::is_same_v<Value, float>) asm volatile("" : "+f"(values[i])::"memory");
@@ -32,17 +33,17 @@ __device__ inline void pin(Value* values) {
   }
 }
 
-// Every width up to 128 lists 64 sums as its operands, so that the operands after them keep their numbers.
+// Every width up to 128 lists 64 accumulators as its operands, so that the operands after them keep their numbers.
 // clang-format off
-#define MOE_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define MOE_SUMS_32 MOE_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define MOE_SUMS_48 MOE_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define MOE_SUMS_64 MOE_SUMS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define MOE_SUMS_80 MOE_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define MOE_SUMS_96 MOE_SUMS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define MOE_SUMS_112 MOE_SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define MOE_SUMS_128 MOE_SUMS_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define MOE_SUMS_256 MOE_SUMS_128 \
+#define MOE_ACC_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define MOE_ACC_32 MOE_ACC_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define MOE_ACC_48 MOE_ACC_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define MOE_ACC_64 MOE_ACC_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define MOE_ACC_80 MOE_ACC_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define MOE_ACC_96 MOE_ACC_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define MOE_ACC_112 MOE_ACC_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define MOE_ACC_128 MOE_ACC_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define MOE_ACC_256 MOE_ACC_128 \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -51,16 +52,16 @@ __device__ inline void pin(Value* values) {
 #define MOE_32(AS, d, i) MOE_8(AS, d, i), MOE_8(AS, d, i + 8), MOE_8(AS, d, i + 16), MOE_8(AS, d, i + 24)
 #define MOE_64(AS, d) MOE_32(AS, d, 0), MOE_32(AS, d, 32)
 #define MOE_WGMMA(N, TYPES, ADDS, OPERANDS) \
-  "{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOE_SUMS_##N "}, " OPERANDS ";}"
+  "{.reg .pred accumulates; setp.ne.b32 accumulates, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOE_ACC_##N "}, " OPERANDS ";}"
 
 #define MOE_FROM_SHARED(N, TYPES, AS, FLAGS) \
-  asm volatile(MOE_WGMMA(N, TYPES, "%66", "%64, %65, adds" FLAGS) : MOE_64(AS, sums) : "l"(a), "l"(b), "r"(int(adds)))
+  asm volatile(MOE_WGMMA(N, TYPES, "%66", "%64, %65, accumulates" FLAGS) : MOE_64(AS, acc) : "l"(a), "l"(b), "r"(int(accumulates)))
 #define MOE_FROM_REGISTERS(N, TYPES, AS, FLAGS) \
-  asm volatile(MOE_WGMMA(N, TYPES, "1", "{%64, %65, %66, %67}, %68, adds, 1, 1, 0") \
-               : MOE_64("+f", sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  asm volatile(MOE_WGMMA(N, TYPES, "1", "{%64, %65, %66, %67}, %68, accumulates, 1, 1, 0") \
+               : MOE_64("+f", acc) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define MOE_DOUBLE(N, TYPES, AS, FLAGS) \
-  asm volatile(MOE_WGMMA(N, TYPES, "%130", "%128, %129, adds" FLAGS) \
-               : MOE_64(AS, sums[0]), MOE_64(AS, sums[1]) : "l"(a), "l"(b), "r"(int(adds)))
+  asm volatile(MOE_WGMMA(N, TYPES, "%130", "%128, %129, accumulates" FLAGS) \
+               : MOE_64(AS, acc[0]), MOE_64(AS, acc[1]) : "l"(a), "l"(b), "r"(int(accumulates)))
 
 #define MOE_ANY_TYPE(FORM, N) \
   if constexpr (kIsBf16<Input>) FORM(N, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0"); \
@@ -73,25 +74,27 @@ __device__ inline void pin(Value* values) {
   MOE_WIDTH(FORM, 80) MOE_WIDTH(FORM, 96) MOE_WIDTH(FORM, 112) MOE_WIDTH(FORM, 128)
 // clang-format on
 
-template <class Input, int kWidth, class Sum>
-__device__ inline void wgmma(Sum (&sums)[64], uint64_t a, uint64_t b, bool adds = true) {
+template <class Input, int kWidth, class Acc>
+__device__ inline void wgmma(Acc (&acc)[64], uint64_t a, uint64_t b, bool accumulates = true) {
   MOE_ANY_WIDTH(MOE_FROM_SHARED)
 }
 
 template <class Input, int kWidth>
-__device__ inline void wgmma(float (&sums)[64], const uint32_t (&a)[4], uint64_t b) {
+__device__ inline void wgmma(float (&acc)[64], const uint32_t (&a)[4], uint64_t b) {
   MOE_ANY_WIDTH(MOE_FROM_REGISTERS)
 }
 
-template <class Input, class Sum>
-__device__ inline void wgmma_256(Sum (&sums)[2][64], uint64_t a, uint64_t b, bool adds = true) {
+template <class Input, class Acc>
+__device__ inline void wgmma_256(Acc (&acc)[2][64], uint64_t a, uint64_t b, bool accumulates = true) {
   MOE_ANY_TYPE(MOE_DOUBLE, 256);
 }
 
-// The same for operands that have a row for each of the 16 inputs. Each 64 of b's columns lie `apart` bytes further.
+// The same for operands that have a row for each of the 16 inputs. Each 64 of b's columns lie `panel_bytes` bytes
+// further.
 template <class Input>
-__device__ inline void wgmma_256_transposed(float (&sums)[2][64], uint64_t a, uint64_t b, int apart, bool adds) {
-  b |= apart >> 4 << 16;
+__device__ inline void wgmma_256_transposed(float (&acc)[2][64], uint64_t a, uint64_t b, int panel_bytes,
+                                            bool accumulates) {
+  b |= panel_bytes >> 4 << 16;
   if constexpr (kIsBf16<Input>) MOE_DOUBLE(256, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
   else MOE_DOUBLE(256, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 1");
 }

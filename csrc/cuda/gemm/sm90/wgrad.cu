@@ -63,9 +63,9 @@ __device__ void deal_tiles(const Job& job) {
     if (lane < 2) {
       Tile& to = memory->tiles[entry];
       Barrier& listed = memory->listed[entry];
-      listed.arrive_expecting_in(lane, sizeof(Tile));
+      listed.arrive_expect_tx_remote(lane, sizeof(Tile));
       for (int Tile::* field : {&Tile::expert, &Tile::first_place, &Tile::count, &Tile::down, &Tile::across})
-        send(lane, to.*field, tile.*field, listed);
+        store_remote(lane, to.*field, tile.*field, listed);
     }
     if (tile.expert < 0) return;
   }
@@ -79,7 +79,7 @@ __device__ __forceinline__ void for_each_tile(Work work) {
     for (int* field : {&tile.expert, &tile.first_place, &tile.count, &tile.down, &tile.across})
       *field = __shfl_sync(kAllLanes, *field, 0);  // the compiler then knows that a warp takes one path
     if (tile.expert < 0) return;
-    if (threadIdx.x % 32 == 0) memory->read[turn % kEntries].arrive_in(0);
+    if (threadIdx.x % 32 == 0) memory->read[turn % kEntries].arrive_remote(0);
     work(tile);
   }
 }
@@ -101,10 +101,10 @@ __device__ void load_steps(const Job& job, int warp) {
       Memory::Stage& to = memory->stages[stage];
       Barrier& full = memory->full[stage];
       memory->empty[stage].wait(parity);
-      if (is_elected()) {
-        full.arrive_expecting(sizeof(to.b));
+      if (elect_one()) {
+        full.arrive_expect_tx(sizeof(to.b));
         for (int i = 2 * own_rank(); i < 2 * own_rank() + 2; ++i)
-          copy_box(to.b[i], job.b, full, {column_of_b(tile, i), p.places - left, tile.first_place + tile.count}, true);
+          tma_load(to.b[i], job.b, full, {column_of_b(tile, i), p.places - left, tile.first_place + tile.count}, true);
       }
       const uint32_t own = address_of(to.a[panel]) + row * kRowBytes + (lane % 8 ^ row) * 16;
 #pragma unroll
@@ -112,7 +112,7 @@ __device__ void load_steps(const Job& job, int warp) {
         const char* from = row_at(columns, __shfl_sync(kAllLanes, source, i + row), 2 * p.a_columns);
         copy_vector((own ^ i % 8 * 16) + i * kRowBytes, from, i < own_left);
       }
-      full.arrive_after_copies();
+      full.arrive_after_cp_async();
       if ((stage += kLoadingWarps) >= kStages) stage -= kStages, parity ^= 1;
     }
     step -= steps_of(tile);
@@ -128,7 +128,7 @@ __device__ __forceinline__ void store_tile(const Job& job, Tile tile, int group,
   const unsigned vector = (kTransposes ? 2 * warp + half : later) ^ lane % 8;
   const uint32_t own = address_of(memory->results[group]) + row * kRowBytes + vector * 16;
   auto sync_group = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); };
-  if (lane == 0) wait_for_stores();
+  if (lane == 0) tma_store_wait();
   sync_group();
 #pragma unroll
   for (int i = 0; i < 16; ++i) {  // 16 columns of b at a time
@@ -137,11 +137,11 @@ __device__ __forceinline__ void store_tile(const Job& job, Tile tile, int group,
     store_matrices<kTransposes>(to,
                                 {pack<T>(s[0], s[1]), pack<T>(s[2], s[3]), pack<T>(s[4], s[5]), pack<T>(s[6], s[7])});
   }
-  fence_for_tensor_cores();
+  fence_proxy_async();
   sync_group();
   const int of_a = column_of_a(tile, group), of_b = column_of_b(tile, warp);
   if (lane == 0)
-    store_box(job.out, {kTransposes ? of_a : of_b, kTransposes ? of_b : of_a, tile.expert},
+    tma_store(job.out, {kTransposes ? of_a : of_b, kTransposes ? of_b : of_a, tile.expert},
               memory->results[group][warp]);
   __syncwarp();
 }
@@ -153,44 +153,45 @@ __device__ __forceinline__ void multiply_tiles(const Job& job, int group) {
   float sums[2][64] = {};
   for_each_tile([&](Tile tile) __attribute__((always_inline)) {
     auto free_last_stage = [&] {
-      if (lane < 2) memory->empty[(stage ? stage : kStages) - 1].arrive_in(lane);
+      if (lane < 2) memory->empty[(stage ? stage : kStages) - 1].arrive_remote(lane);
     };
 #pragma unroll 1
     for (int step = 0; step < steps_of(tile); ++step) {
       const Memory::Stage& from = memory->stages[stage];
       memory->full[stage].wait(parity);
-      fence_for_tensor_cores();
-      begin_products();
+      fence_proxy_async();
+      wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kStepPlaces * kRowBytes; k += 16 * kRowBytes)
-        wgmma_256_transposed<T>(sums, operand(from.a[group] + k), operand(from.b[0] + k), sizeof(from.b[0]), step || k);
-      commit_products();
-      wait_for_products<1>();
+        wgmma_256_transposed<T>(sums, smem_descriptor(from.a[group] + k), smem_descriptor(from.b[0] + k),
+                                sizeof(from.b[0]), step || k);
+      wgmma_commit();
+      wgmma_wait<1>();
       if (step) free_last_stage();
       if (++stage == kStages) stage = 0, parity ^= 1;
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     free_last_stage();
-    pin<64>(sums[0]), pin<64>(sums[1]);
+    pin_registers<64>(sums[0]), pin_registers<64>(sums[1]);
     job.p.transposes ? store_tile<T, true>(job, tile, group, sums) : store_tile<T, false>(job, tile, group, sums);
   });
-  if (lane == 0) wait_for_stores();
+  if (lane == 0) tma_store_wait();
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) outer_kernel(const __grid_constant__ Job job) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (const int i = threadIdx.x; i < kStages) {
-    memory->full[i].start(1 + 32), memory->empty[i].start(2 * kMultiplyingWarps);
-    if (i < kEntries) memory->listed[i].start(1), memory->read[i].start(2 * (kLoadingWarps + kMultiplyingWarps));
+    memory->full[i].init(1 + 32), memory->empty[i].init(2 * kMultiplyingWarps);
+    if (i < kEntries) memory->listed[i].init(1), memory->read[i].init(2 * (kLoadingWarps + kMultiplyingWarps));
   }
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  sync_cluster();
+  cluster_sync();
   if (warp > kLoadingWarps) multiply_tiles<T>(job, warp / 4 - 1);
   else if (warp > 0) load_steps(job, warp - 1);
   else if (own_rank() == 0) deal_tiles(job);
   __syncwarp();
-  sync_cluster();  // a block's barriers must outlast the other's arrivals
+  cluster_sync();  // a block's barriers must outlast the other's arrivals
 }
 
 }  // namespace
@@ -201,10 +202,10 @@ void hopper_wgrad(Wgrad p, int blocks, Stream stream) {
   const cuuint64_t places = p.places, of_a = p.a_columns, of_b = p.b_columns, experts = p.experts;
   const cuuint64_t width = p.transposes ? of_a : of_b, height = p.transposes ? of_b : of_a;
   // Element (j, i, end) is b[end - places + i][j]: the rows from any `end` on lie outside, and read as zeros.
-  const Job job{describe<3>(p.b - 2 * of_b * places, 2, {of_b, places, places + 1}, {2 * of_b, 2 * of_b},
-                            {kPanelColumns, kStepPlaces, 1}, CU_TENSOR_MAP_SWIZZLE_128B),
-                describe<3>(p.out, 2, {width, height, experts}, {2 * width, 2 * width * height},
-                            {kPanelColumns, kPanelColumns, 1}, CU_TENSOR_MAP_SWIZZLE_128B),
+  const Job job{make_tensor_map<3>(p.b - 2 * of_b * places, 2, {of_b, places, places + 1}, {2 * of_b, 2 * of_b},
+                                   {kPanelColumns, kStepPlaces, 1}, CU_TENSOR_MAP_SWIZZLE_128B),
+                make_tensor_map<3>(p.out, 2, {width, height, experts}, {2 * width, 2 * width * height},
+                                   {kPanelColumns, kPanelColumns, 1}, CU_TENSOR_MAP_SWIZZLE_128B),
                 p, ceil_div(of_a, 2 * kPanelsOfA * kPanelColumns), ceil_div(of_b, kPanelsOfB * kPanelColumns)};
   launch(kernel, Grid(blocks - blocks % 2, 2), kThreads, sizeof(Memory), stream, job);
 }
