@@ -1,37 +1,46 @@
 """What quantising a model's experts saves in bytes, and how far it moves the predictions for a text.
 
 The divergence is KL(original || quantised) of the next token, as a mean over the text's tokens. Activations are
-float32 on the CPU, so that it measures the rounding of the weights alone.
+float32 on the CPU, so that it measures the rounding of the weights alone. Seconds are CPU time, of all threads.
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import torch
 import transformers
 
-from moe_ops import hf
+from moe_ops import hf, quantize
 from moe_ops.cli.demo import MODEL
+from moe_ops.contract import parse_format
+from moe_ops.hf.forward import projections
 from moe_ops.hf.layout import find_experts
+from moe_ops.quant.rounding import SYMMETRIC
 
-FORMATS = ["int8", "fp8", "int4-g32", "int4", "nvfp4", "mxfp4"]
+FORMATS = ["int8", "fp8", "int4-g32", "int4", "int4-sym", "nvfp4", "mxfp4"]
+
+
+def predict(model: transformers.PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
+    """The log-probabilities of each next token."""
+    return model(ids.to(model.device), use_cache=False).logits[0].float().log_softmax(1)
+
+
+def take_weights(model: transformers.PreTrainedModel) -> dict[tuple[torch.nn.Module, str], torch.Tensor]:
+    """Remove the experts' weights from the model, and return them in the 16 bits that they were stored in."""
+    weights = {}
+    for module in find_experts(model).values():
+        for name in projections(module):
+            weight = getattr(module, name)
+            weights[module, name] = (weight.mT if module.is_transposed else weight).bfloat16()
+            delattr(module, name)
+    return weights
 
 
 @torch.no_grad()
-def predict(source: str, format: str | None, ids: torch.Tensor, device: str) -> tuple[torch.Tensor, int, str]:
-    """The log-probabilities of each next token, the experts' bytes, and their format's full name."""
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = hf.from_pretrained(source, format, dtype=dtype, device_map=device)
-    layers = list(find_experts(model).values())
-    size = sum(2 * parameter.numel() for layer in layers for parameter in layer.parameters())
-    size += sum(buffer.nbytes for layer in layers for buffer in layer.buffers())
-    logits = model(ids.to(device), use_cache=False).logits[0]
-    return logits.float().log_softmax(1), size, layers[0].down_proj.format if format else "bf16"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="a checkpoint of 16-bit weights")
+    parser.add_argument("--model", default=MODEL, help="a checkpoint of bfloat16 weights")
     parser.add_argument("--formats", nargs="+", default=FORMATS)
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("sample.txt"))
     parser.add_argument("--tokens", type=int, default=2048, help="the most to take from the text")
@@ -43,15 +52,29 @@ def main() -> None:
     if ids.numel() == 0:
         parser.error(f"there are no tokens to take from {options.text}")
 
+    dtype = torch.float32 if options.device == "cpu" else torch.bfloat16
+    model = hf.from_pretrained(options.model, dtype=dtype, device_map=options.device)
+    wanted = predict(model, ids)
+    weights = take_weights(model)
+    full_size = sum(weight.nbytes for weight in weights.values())
+
     print(f"{options.model}, {ids.numel()} tokens of {options.text.name}, on {options.device}\n")
-    print("| Format | Expert bytes | Of bf16 | KL divergence | Same top token |\n|---|--:|--:|--:|--:|")
-    for format in (None, *options.formats):
-        got, size, name = predict(options.model, format, ids, options.device)
-        if format is None:
-            wanted, full_size = got, size
-        divergence = (wanted.exp() * (wanted - got)).sum(1).mean()
-        same = (got.argmax(1) == wanted.argmax(1)).float().mean()
-        print(f"| `{name}` | {size:,} | {size / full_size:.1%} | {divergence:.4f} | {same:.1%} |", flush=True)
+    print("| Format | Search | Of bf16's bytes | KL divergence | Same top token | Seconds to quantise |")
+    print("|---|---|--:|--:|--:|--:|")
+    for format in options.formats:
+        can_search = parse_format(format.removesuffix(SYMMETRIC)).bits == 4
+        for search in (True, False) if can_search else (False,):
+            began = time.process_time()
+            packed = {place: quantize(weight, format, search=search) for place, weight in weights.items()}
+            seconds = time.process_time() - began
+            for (module, name), weight in packed.items():
+                setattr(module, name, weight)
+            got = predict(model, ids)
+            size = sum(weight.nbytes for weight in packed.values())
+            divergence = (wanted.exp() * (wanted - got)).sum(1).mean()
+            same = (got.argmax(1) == wanted.argmax(1)).float().mean()
+            figures = f"{size / full_size:.1%} | {divergence:.4f} | {same:.1%} | {seconds:.0f}"
+            print(f"| `{format}` | {'yes' if search else 'no'} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .layout import by_group
-from .rounding import FP8_MAX, TINY, in_groups
+from .rounding import FP8_MAX, covering_scale, in_groups
 
 QUANTIZATIONS = ("fp8-token", "fp8-group", "int8-token")
 GROUP_SIZE = 128  # inputs that share a scale in fp8-group
@@ -14,11 +14,12 @@ def quantize_tokens(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     """The codes of hidden states [T, H], and their scales."""
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"hidden_states needs a gradient, which rounding to {scheme} would cut: leave quantize unset")
-    size, largest = GROUP_SIZE if scheme == "fp8-group" else 0, 127.0 if scheme == "int8-token" else FP8_MAX
+    size = GROUP_SIZE if scheme == "fp8-group" else 0
+    is_integer = scheme == "int8-token"
     x = x.float()
-    scale = (in_groups(x, size).abs().amax(2) / largest).clamp(min=TINY)
+    scale = covering_scale(in_groups(x, size), 127.0 if is_integer else FP8_MAX)
     scaled = by_group(torch.div, x, scale, size)
-    return scaled.round().to(torch.int8) if scheme == "int8-token" else scaled.to(torch.float8_e4m3fn), scale
+    return scaled.round().to(torch.int8) if is_integer else scaled.to(torch.float8_e4m3fn), scale
 
 
 def dequantize_tokens(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
