@@ -15,7 +15,7 @@ from moe_ops.contract import parse_format
 from moe_ops.quant.layout import normalize_mxfp4, pack_codes
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "swigluoai", "relu2"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "swiglu_clamped", "swiglu_capped"]
 
 # After a format's name: +zp adds zero points, +perm an input order, and +bf16, +fp16 or +fp32 sets the scales' type.
 FAST_FORMATS = [
@@ -185,6 +185,10 @@ def activate(h, activation="silu", interleaved=None, swiglu_alpha=1.702, swiglu_
     if activation == "swigluoai":
         gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
         return gate / (1 + torch.exp(-swiglu_alpha * gate)) * (up + 1)
+    if activation == "swiglu_clamped":
+        return torch.nn.functional.silu(gate.clamp(max=swiglu_limit)) * up.clamp(-swiglu_limit, swiglu_limit)
+    if activation == "swiglu_capped":
+        return torch.nn.functional.silu(gate).clamp(max=swiglu_limit) * up.clamp(-swiglu_limit, swiglu_limit)
     if activation == "gelu":
         return gate / 2 * (1 + torch.erf(gate / math.sqrt(2))) * up
     if activation == "gelu_tanh":

@@ -20,6 +20,7 @@ class Definition(NamedTuple):
     function: str
     is_gated: bool = True
     is_clamped: bool = False  # at the call's swiglu_limit
+    caps_result: bool = False  # the limit is on silu(gate), where otherwise it is on the gate
     takes_alpha: bool = False  # the call's swiglu_alpha, where otherwise alpha is 1
     up_offset: float = 0.0
     interleaved: bool = False  # unless the call says
@@ -30,6 +31,8 @@ ACTIVATIONS = {
     "gelu": Definition("gelu"),
     "gelu_tanh": Definition("gelu_tanh"),
     "swigluoai": Definition("silu", is_clamped=True, takes_alpha=True, up_offset=1.0, interleaved=True),
+    "swiglu_clamped": Definition("silu", is_clamped=True),
+    "swiglu_capped": Definition("silu", is_clamped=True, caps_result=True),
     "relu2": Definition("relu2", is_gated=False),
 }
 
@@ -70,10 +73,18 @@ class Activation(NamedTuple):
             interleaved=self.interleaved,
             alpha=alpha,
             is_clamped=entry.is_clamped,
-            gate_limit=limit,
+            gate_limit=_inverse_silu(limit) if entry.caps_result else limit,
             limit=limit,
             up_offset=entry.up_offset,
         )
+
+
+def _inverse_silu(value: float) -> float:
+    """SiLU rises wherever it is positive, so to cap it at `value` is to clamp the gate here."""
+    gate = value
+    for _ in range(40):  # each step leaves at most 1 / e of the error
+        gate = value * (1 + math.exp(-gate))
+    return gate
 
 
 @functools.lru_cache(256)

@@ -238,9 +238,7 @@ _ALL = f"Tensor hidden_states, {_ARGUMENTS}"
 _TRAINABLE = ("hidden_states", "w1", "w2", "topk_weights", "w1_bias", "w2_bias")
 _PER_TOKEN = ("hidden_states", "topk_weights", "topk_ids", "hidden_states_scale")
 
-define(
-    f"fused_experts({_ALL}) -> Tensor", _fake, _differentiable, cast=cast_experts, per_token=_PER_TOKEN
-)
+define(f"fused_experts({_ALL}) -> Tensor", _fake, _differentiable, cast=cast_experts, per_token=_PER_TOKEN)
 # Overloads share one FLOP count, which goes with the last: a new overload changes the key that it is filed under.
 define(f"fused_experts.out({_ALL}, Tensor(a!) out) -> ()", _fake_out, _refuse_gradients, flops=_flops)
 define(f"fused_experts_(Tensor(a!) hidden_states, {_ARGUMENTS}) -> ()", _fake_in_place, _refuse_gradients, flops=_flops)
