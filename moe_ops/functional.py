@@ -18,6 +18,8 @@ _ARGUMENTS = {
     for n in ("", "1", "2")
 }
 
+_fused_experts = ops.fused_experts.default
+
 
 class MoeOutput(NamedTuple):
     out: Tensor  # in the shape of the hidden states
@@ -69,10 +71,23 @@ def fused_experts(
     `w1` is [experts, 2 * intermediate, hidden] and `w2` is [experts, hidden, intermediate]. `out` may be
     `hidden_states`. `options` are the operator's other arguments, which `docs/ops.md` lists.
     """
-    tensors = hidden_states, unwrap("w1", w1, options), unwrap("w2", w2, options), topk_weights, topk_ids
+    if activation != "silu":  # the default spares the dispatcher a string
+        options["activation"] = activation
+    if out is not None:
+        options["out"] = out
+    return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, options)
+
+
+def run_experts(
+    x: Tensor, w1: AnyWeight, w2: AnyWeight, topk_weights: Tensor, topk_ids: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """`fused_experts` with its keywords in a dictionary, which it uses up."""
+    out = options.pop("out", None)
+    first = unwrap("w1", w1, options)
+    second = unwrap("w2", w2, options)
     if out is None:
-        return ops.fused_experts.default(*tensors, activation=activation, **options)
-    ops.fused_experts.out(*tensors, activation=activation, **options, out=out)
+        return _fused_experts(x, first, second, topk_weights, topk_ids, **options)
+    ops.fused_experts.out(x, first, second, topk_weights, topk_ids, **options, out=out)
     return out
 
 
@@ -108,6 +123,8 @@ def fused_moe(
     `router` is [experts, hidden], and the shared weights hold one expert. `options` are the operator's other
     arguments, which `docs/ops.md` lists.
     """
+    if activation != "silu":
+        options["activation"] = activation
     results = ops.fused_moe.default(
         hidden_states,
         router,
@@ -116,7 +133,6 @@ def fused_moe(
         [] if shared_w1 is None else as_list("shared_w1", shared_w1, options),
         [] if shared_w2 is None else as_list("shared_w2", shared_w2, options),
         top_k=top_k,
-        activation=activation,
         **options,
     )
     return MoeOutput(*results)

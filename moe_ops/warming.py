@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .functional import fused_moe
 from .nn import Experts, Linear, MoE
 
 USUAL_TOP_KS = (1, 2, 4, 6, 8)
@@ -57,8 +56,8 @@ def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, in
 
 def _run_layer(layer: MoE, like: Tensor, max_tokens: int) -> None:
     """Of a layer that is not one operator, only the router: its experts may wait for other ranks."""
-    if (arguments := layer.fused_arguments()) is not None:
-        _run_tokens(lambda x: fused_moe(x, **arguments), arguments["router"].shape[1], like, max_tokens)
+    if layer.is_fused():
+        _run_tokens(layer.run, layer.get_submodule("experts").w2.shape[1], like, max_tokens)
     elif experts := next((module for module in layer.modules() if isinstance(module, Experts)), None):
         layer.route(like.new_zeros(1, experts.w2.shape[1]))
 

@@ -28,7 +28,7 @@ def cached_plan(
 ) -> Plan:
     """`make(call)`, or what that gave for a call like this one.
 
-    `tensors` start with the activations and a weight, and may go on with None. `form` is whatever else sets calls apart.
+    `tensors` start with the activations and a weight, and may go on with None. `form` is all else that matters.
     """
     alignments = [None if tensor is None else tensor.data_ptr() % 16 for tensor in tensors]
     given = [tensor for tensor in tensors if tensor is not None]

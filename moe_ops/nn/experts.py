@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..checkpoints import read_experts
 from ..contract import bind_experts
-from ..functional import AnyWeight, fused_experts
+from ..functional import AnyWeight, run_experts
 
 
 class Experts(nn.Module):
@@ -74,17 +74,15 @@ class Experts(nn.Module):
         return self.num_experts if self.expert_map is None else self.expert_map.shape[0]
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
-        arguments = self.arguments()
-        arguments.update(options)
-        return fused_experts(hidden_states, topk_weights=topk_weights, topk_ids=topk_ids, **arguments)
-
-    def arguments(self) -> dict[str, Any]:
-        """What the module holds, as arguments of `fused_experts`."""
-        arguments = {"w1": held(self, "w1"), "w2": held(self, "w2"), "activation": self.activation, **self.options}
+        options = {**self.call_options(), **options}
         for name in ("w1_bias", "w2_bias", "expert_map"):
             if (tensor := held(self, name)) is not None:
-                arguments[name] = tensor
-        return arguments
+                options.setdefault(name, tensor)
+        return run_experts(hidden_states, held(self, "w1"), held(self, "w2"), topk_weights, topk_ids, options)
+
+    def call_options(self) -> dict[str, Any]:
+        """`options` with the activation. The default one is left out, which spares the dispatcher a string."""
+        return self.options if self.activation == "silu" else {"activation": self.activation, **self.options}
 
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.w2.shape

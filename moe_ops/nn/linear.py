@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..functional import AnyWeight, linear
-from .experts import as_parameter
+from .experts import as_parameter, held
 
 
 class Linear(nn.Module):
@@ -25,7 +25,7 @@ class Linear(nn.Module):
             self.options["backend"] = backend
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, **self.options)
+        return linear(x, held(self, "weight"), held(self, "bias"), **self.options)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

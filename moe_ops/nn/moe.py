@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from ..contract import bind_activation, check_router_size, dense_linear, route_shared
-from ..functional import fused_moe, route
+from ..contract import bind_activation, check_router_size, dense_linear, ops, route_shared
+from ..functional import MoeOutput, as_list, route
 from .experts import Experts, as_parameter, held
 
 # The options of `Experts` that `fused_moe` takes for each of its two stacks, and those that it takes once.
 _OF_ACTIVATION = {"interleaved", "swiglu_alpha", "swiglu_limit"}
 _OF_LAYER = {"chunk_size", "batch_invariant", "backend"}
 _OF_ROUTED = _OF_ACTIVATION | _OF_LAYER | {"apply_router_weight_on_input"}
+
+_fused_moe = ops.fused_moe.default
 
 
 class MoE(nn.Module):
@@ -91,16 +93,85 @@ class MoE(nn.Module):
         return cls(draw(num_experts, hidden_size), experts, top_k, shared, shared_gate=gate, **options)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if (arguments := self.fused_arguments()) is not None:
-            return fused_moe(hidden_states, **arguments).out
-        x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        out = self.experts(x, *self.route(x))
-        if self.shared_expert is not None:
-            out = out + self._run_shared(x)
-        return out.view(hidden_states.shape)
+        return self._run(hidden_states)[0]
+
+    def run(self, hidden_states: Tensor) -> MoeOutput:
+        """The layer's result with its routing. A subclass that has its own `route` gets no logits."""
+        return MoeOutput(*self._run(hidden_states))
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The router weights and expert ids of tokens [tokens, hidden]."""
+        return route(self._logits(x), self.top_k, self.bias, **self.routing)
+
+    def is_fused(self) -> bool:
+        """Whether a call is one `fused_moe`, which it is only if that skips no hook and nobody's own code."""
+        router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
+        if _has_global_hooks() or self._has_own_route():
+            return False
+        if not (_is_plain(experts, Experts) and _OF_ROUTED.issuperset(experts.options)):
+            return False
+        if shared is not None and not (_is_plain(shared, Experts) and _can_share(shared, experts)):
+            return False
+        if not isinstance(router, Tensor):
+            if not _is_plain(router, nn.Linear):
+                return False
+            router = held(router, "weight")
+        return not hasattr(router, "__tensor_flatten__")  # a subclass, such as a quantised tensor, has its own GEMM
+
+    def _run(self, hidden_states: Tensor) -> tuple[Any, ...]:
+        if self.is_fused():
+            return self._run_fused(hidden_states)
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        if self._has_own_route():
+            logits = None
+            picks = self.route(x)
+        else:
+            logits = self._logits(x)
+            picks = route(logits, self.top_k, self.bias, **self.routing)
+        out = self.experts(x, *picks)
+        if self.shared_expert is not None:
+            out = out + self._run_shared(x)
+        return out.view(hidden_states.shape), logits, *picks
+
+    def _run_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
+        """It calls the operator itself, and with few keywords, since each one costs half a microsecond twice."""
+        router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
+        options = {"top_k": self.top_k, **self.routing, **experts.call_options()}
+        if self.logits_dtype is not None:
+            options["logits_dtype"] = self.logits_dtype
+        router_bias = None
+        if not isinstance(router, Tensor):
+            router_bias = held(router, "bias")
+            router = held(router, "weight")
+        shared_w1, shared_w2 = [], []
+        shared_w1_bias = shared_w2_bias = None
+        if shared is not None:
+            shared_w1 = as_list("shared_w1", held(shared, "w1"), options)
+            shared_w2 = as_list("shared_w2", held(shared, "w2"), options)
+            shared_w1_bias = held(shared, "w1_bias")
+            shared_w2_bias = held(shared, "w2_bias")
+            for name, value in shared.call_options().items():
+                if name not in _OF_LAYER:
+                    options[f"shared_{name}"] = value
+        return _fused_moe(
+            hidden_states,
+            router,
+            as_list("w1", held(experts, "w1"), options),
+            as_list("w2", held(experts, "w2"), options),
+            shared_w1,
+            shared_w2,
+            held(self, "shared_gate"),
+            held(self, "bias"),
+            router_bias,
+            held(experts, "expert_map"),
+            held(experts, "w1_bias"),
+            held(experts, "w2_bias"),
+            shared_w1_bias,
+            shared_w2_bias,
+            **options,
+        )
+
+    def _logits(self, x: Tensor) -> Tensor:
         if isinstance(self.router, Tensor):
             with torch.autocast(x.device.type, enabled=False) if self.logits_dtype else contextlib.nullcontext():
                 logits = dense_linear(x, self.router, None, self.logits_dtype or x.dtype, self._is_invariant())
@@ -108,34 +179,10 @@ class MoE(nn.Module):
             logits = self.router(x)
         if (known := getattr(self.experts, "global_num_experts", None)) is not None:
             check_router_size(logits.shape[-1], known)
-        return route(logits, self.top_k, self.bias, **self.routing)
+        return logits
 
-    def fused_arguments(self) -> dict[str, Any] | None:
-        """The layer as arguments of `fused_moe`, or None if its parts must be called one by one."""
-        router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
-        if _has_global_hooks() or type(self).route is not MoE.route or "route" in self.__dict__:
-            return None
-        if not (_is_plain(experts, Experts) and _OF_ROUTED.issuperset(experts.options)):
-            return None
-        arguments = {**experts.arguments(), **self.routing, "top_k": self.top_k}
-        if not isinstance(router, Tensor):
-            if not _is_plain(router, nn.Linear):
-                return None
-            arguments["router_bias"] = router.bias
-            router = router.weight
-        if hasattr(router, "__tensor_flatten__"):  # a subclass, such as a quantised tensor, with a GEMM of its own
-            return None
-        if shared is not None:
-            if not (_is_plain(shared, Experts) and _can_share(shared, experts)):
-                return None
-            arguments.update({f"shared_{k}": value for k, value in shared.arguments().items() if k not in _OF_LAYER})
-            arguments["shared_gate"] = held(self, "shared_gate")
-        arguments["router"] = router
-        if (bias := held(self, "bias")) is not None:
-            arguments["selection_bias"] = bias
-        if self.logits_dtype is not None:
-            arguments["logits_dtype"] = self.logits_dtype
-        return arguments
+    def _has_own_route(self) -> bool:
+        return type(self).route is not MoE.route or "route" in self.__dict__
 
     def _run_shared(self, x: Tensor) -> Tensor:
         shared: Any = self.shared_expert

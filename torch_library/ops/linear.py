@@ -47,7 +47,8 @@ def dense_linear(
 
     PyTorch computes it, so that near ties fall as in the model's own router. Its sums depend on the batch, though.
     """
-    x, weight = x.to(dtype), weight.to(dtype)
+    if x.dtype != dtype or weight.dtype != dtype:
+        x, weight = x.to(dtype), weight.to(dtype)
     if batch_invariant:
         result = operators.linear.default(x, [weight.unsqueeze(0)], bias, batch_invariant=True)
         return result if out is None else out.copy_(result)
