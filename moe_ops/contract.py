@@ -42,6 +42,7 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     dense_linear,
     implement,
     new_picks,
+    new_wna16,
     operators,
     parse_format,
     route_batches,

@@ -7,6 +7,7 @@ from .checks import FLOATS, INDICES, as_rows, check_optional, check_tensor, chec
 from .formats import ENCODINGS, Format, parse_format
 from .ops.batched_experts import bind_batched, route_batches
 from .ops.combine import check_combine
+from .ops.convert_wna16 import new_wna16
 from .ops.fused_experts import bind_experts, cast_experts, check_experts, check_out, check_overlap, span_in_bytes
 from .ops.fused_moe import bind_moe, check_moe, check_router_size, route_shared
 from .ops.grouped_mm import bind_grouped_mm, check_grouped_mm
@@ -58,6 +59,7 @@ __all__ = [
     "dense_linear",
     "implement",
     "new_picks",
+    "new_wna16",
     "operators",
     "parse_format",
     "route_batches",

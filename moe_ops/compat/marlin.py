@@ -7,9 +7,9 @@ Each 16 inputs by 64 outputs form a tile, whose codes are ordered as the lanes o
 import torch
 from torch import Tensor
 
-from ..contract import FLOATS, INDICES, check_tensor
+from ..contract import FLOATS, INDICES, Weight, check_tensor
 from ..quant import QuantizedWeight
-from .integers import integer_weight, pack_fields, unpack_fields
+from .integers import as_module, check_bits, integer_values, integer_weight, pack_fields, unpack_fields
 
 # Codes [K, N] are split into the axes [K / 16, 2, 4, 2, N / 64, 4, 2, 8], and stored with those in this order.
 _AXES = {4: (0, 4, 7, 2, 5, 3, 6, 1), 8: (0, 4, 7, 2, 5, 6, 3, 1)}
@@ -25,7 +25,21 @@ def from_marlin(
     name: str = "w",
 ) -> QuantizedWeight:
     """One projection of `fused_marlin_moe`, in the layout of moe_ops. An empty tensor counts as None, as in TGI."""
-    _check_bits(num_bits)
+    return as_module(read_marlin(name, w, scale, zeros, g_idx, sort_indices, num_bits), w.shape[1] * 16)
+
+
+def read_marlin(
+    name: str,
+    w: Tensor,
+    scale: Tensor,
+    zeros: Tensor | None,
+    g_idx: Tensor | None,
+    sort_indices: Tensor | None,
+    num_bits: int,
+    used: Tensor | slice = slice(None),
+) -> Weight:
+    """Converts the experts that `used` indexes."""
+    check_bits(num_bits)
     check_tensor(name, w, ("experts", "inputs / 16", "outputs * bits / 2"), (torch.int32,), w.device)
     experts, columns, rows = w.shape[0], w.shape[1] * 16, w.shape[2] * 2 // num_bits
     check_tensor(f"{name}_scale", scale, (experts, "groups", rows), FLOATS[:3], w.device)
@@ -36,24 +50,25 @@ def from_marlin(
     if g_idx is not None:
         check_tensor(f"g_idx{name[1:]}", g_idx, (experts, columns), INDICES, w.device)
         check_tensor(f"sort_indices{name[1:]}", perm, (experts, columns), INDICES, w.device)
-        if (g_idx != torch.arange(columns, device=w.device) * groups // columns).any():
-            raise ValueError(
-                f"g_idx{name[1:]} must be sorted and give each of the {groups} groups as many inputs. A shard of an "
-                "act-order layer does not: convert the whole layer, and cut it with moe_ops.parallel.tensor_shard"
-            )
+        _check_groups(f"g_idx{name[1:]}", g_idx, groups)
     if rows % 64 or not groups or columns % groups:
         raise ValueError(f"{name} must have whole tiles and groups, but is {rows} by {columns} with {groups} groups")
     if zeros is not None:
         check_tensor(f"{name}_zeros", zeros, (experts, groups, rows * num_bits // 32), (torch.int32,), w.device)
-        zeros = _swap(_unpack_awq(zeros, num_bits), 8, 8)
+        zeros = _swap(_unpack_awq(zeros[used], num_bits), 8, 8)
 
     axes = _AXES[num_bits]
     stored = [_split(columns, rows)[axis] for axis in axes]
 
-    def codes_of(expert: int) -> Tensor:
-        return unpack_fields(w[expert], num_bits).view(stored).movedim(tuple(range(8)), axes).reshape(columns, rows).T
+    def codes_of(words: Tensor) -> Tensor:
+        fields = unpack_fields(words, num_bits).view(-1, *stored)
+        return fields.permute(0, *(1 + axes.index(axis) for axis in (4, 5, 6, 7, 0, 1, 2, 3))).reshape(
+            -1, rows, columns
+        )
 
-    return integer_weight(num_bits, columns, codes_of, permute_scales(scale, groups > 1), zeros, perm)
+    values = integer_values(num_bits, w[used], codes_of)
+    scale = permute_scales(scale[used], groups > 1)
+    return integer_weight(num_bits, columns, values, scale, zeros, None if perm is None else perm[used])
 
 
 def gptq_marlin_moe_repack(b_q_weight: Tensor, perm: Tensor | None, size_k: int, size_n: int, num_bits: int) -> Tensor:
@@ -85,7 +100,7 @@ def marlin_moe_permute_scales(s: Tensor, size_k: int, size_n: int, group_size: i
 
 def moe_awq_to_marlin_zero_points(q_zp_packed: Tensor, size_k: int, size_n: int, num_bits: int) -> Tensor:
     """`size_k` counts groups."""
-    _check_bits(num_bits)
+    check_bits(num_bits)
     shape = ("experts", size_k, size_n * num_bits // 32)
     check_tensor("q_zp_packed", q_zp_packed, shape, (torch.int32,), q_zp_packed.device)
     return pack_fields(_swap(_swap(_unpack_awq(q_zp_packed, num_bits), 8, 8), 16 // num_bits, 2), num_bits)
@@ -114,12 +129,20 @@ def _tile(codes: Tensor, bits: int) -> Tensor:
     return pack_fields(codes.reshape(_split(*codes.shape)).permute(_AXES[bits]).flatten(1), bits)
 
 
-def _check_bits(num_bits: int) -> None:
-    if num_bits not in _AXES:
-        raise ValueError(f"num_bits must be 4 or 8, but is {num_bits}")
+def _check_groups(name: str, g_idx: Tensor, groups: int) -> None:
+    columns = g_idx.shape[1]
+    are_whole = (g_idx == torch.arange(columns, device=g_idx.device) * groups // columns).all()
+    problem = (
+        f"{name} must be sorted and give each of the {groups} groups as many inputs. A shard of an act-order layer "
+        "does not: convert the whole layer, and cut it with moe_ops.parallel.tensor_shard"
+    )
+    if torch.compiler.is_compiling() or (g_idx.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(are_whole, problem)  # a graph cannot ask the host
+    elif not are_whole:
+        raise ValueError(problem)
 
 
 def _check_sizes(size_k: int, size_n: int, num_bits: int) -> None:
-    _check_bits(num_bits)
+    check_bits(num_bits)
     if size_k % 16 or size_n % 64:
         raise ValueError(f"size_k and size_n must be multiples of 16 and 64, but are {size_k} and {size_n}")

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from ..contract import ACTIVATIONS, FLOATS, check_optional, check_tensor, check_tokens
 from ..functional import AnyWeight, route
-from . import marlin
-from .cache import converted
-from .flags import translate
+from . import marlin, wna16
+from .activations import activation_options, run_with_own_activation
+from .flags import FLAGS, Projection, Scheme, translate
+from .integers import describe, narrow_to_used
 from .marlin import marlin_moe_permute_scales, moe_awq_to_marlin_zero_points
 from .routing import moe_align_block_size
 
@@ -30,8 +32,6 @@ __all__ = [
     "scalar_type_id",
 ]
 
-_ACTIVATIONS = {name: name for name in ("silu", "gelu", "gelu_tanh", "swigluoai")} | {"relu2_no_mul": "relu2"}
-_FLAGS = ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16")
 _IN_CONFIG = ("w1_scale", "w2_scale", "w1_zp", "w2_zp", "a1_scale", "a2_scale", "block_shape", "w1_bias", "w2_bias")
 _NOT_HONOURED = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "ocp_mx_scheme", "use_fp8_w8a16", "use_nvfp4_w4a16")
 
@@ -98,21 +98,26 @@ def fused_experts(
         if quantization:
             raise ValueError(f"{next(iter(quantization))} cannot be given beside quant_config")
         _refuse(**{name: getattr(quant_config, name, None) for name in _NOT_HONOURED})
-        quantization = {name: getattr(quant_config, name) for name in (*_FLAGS, *_IN_CONFIG)}
+        quantization = {name: getattr(quant_config, name) for name in (*FLAGS, *_IN_CONFIG)}
         quantization["per_channel_quant"] = quant_config.per_act_token_quant
-    w1, w2, options = _translate(w1, w2, **quantization)
+    options = activation_options(activation, is_act_and_mul)
+    interleaved = ACTIVATIONS[options["activation"]].interleaved
+    first, second = _translate(w1, w2, topk_ids, expert_map, interleaved, **quantization)
+    if first.permutes_inputs:
+        check_tensor("hidden_states", hidden_states, ("tokens", 2 * w1.shape[2]), FLOATS, w1.device)
     return functional.fused_experts(
-        hidden_states,
-        w1,
-        w2,
+        wna16.permute_inputs(hidden_states) if first.permutes_inputs else hidden_states,
+        first.weight,
+        second.weight,
         topk_weights,
         topk_ids,
-        _activation(activation, is_act_and_mul),
         out=hidden_states if inplace else None,
         apply_router_weight_on_input=apply_router_weight_on_input,
         global_num_experts=global_num_experts,
         expert_map=expert_map,
         **options,
+        **first.options,
+        **second.options,
     )
 
 
@@ -172,6 +177,9 @@ def fused_marlin_moe(
     apply_router_weight_on_input: bool = False,
     global_num_experts: int = -1,
     activation: str | Enum = "silu",
+    activation_func: Callable[..., Any] | None = None,
+    activation_config: Any = None,
+    moe_sum: Callable[..., Tensor | None] | None = None,
     expert_map: Tensor | None = None,
     g_idx1: Tensor | None = None,
     g_idx2: Tensor | None = None,
@@ -189,10 +197,11 @@ def fused_marlin_moe(
     intermediate_cache2: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    """For integer weights. The last five named arguments change no result; `g_idx` tells whether groups are whole."""
+    """For integer weights, which are converted on every call: `from_marlin` does that once.
+
+    The last five named arguments change no result; `g_idx` tells whether groups are whole.
+    """
     _refuse(**others)
-    if not mul_topk_weights_in_gemm2:
-        raise ValueError("mul_topk_weights_in_gemm2=False cannot be honoured by moe_ops")
     if quant_type_id not in _MARLIN_TYPES:
         raise ValueError(
             f"quant_type_id must be that of uint4, uint4b8, uint8 or uint8b128, but is {quant_type_id}: "
@@ -204,20 +213,53 @@ def fused_marlin_moe(
             raise ValueError(f"{name} must be given for weights that have zero points, and only for those")
     if inplace and output is not None:
         raise ValueError("output cannot be given with inplace")
-    return functional.fused_experts(
-        hidden_states,
-        converted(marlin.from_marlin, w1, w1_scale, w1_zeros, g_idx1, sort_indices1, bits, "w1"),
-        converted(marlin.from_marlin, w2, w2_scale, w2_zeros, g_idx2, sort_indices2, bits, "w2"),
-        topk_weights,
-        topk_ids,
-        _activation(activation),
-        out=hidden_states if inplace else output,
-        apply_router_weight_on_input=apply_router_weight_on_input,
-        global_num_experts=global_num_experts,
-        expert_map=expert_map,
-        w1_bias=None if bias1 is None else converted(marlin_permute_bias, bias1),
-        w2_bias=None if bias2 is None else converted(marlin_permute_bias, bias2),
-    )
+    out = hidden_states if inplace else output
+    check_tokens(hidden_states, topk_weights, topk_ids)
+    experts = w1.shape[0]
+    known = (w1 if expert_map is None else expert_map).shape[0]
+    if w2.shape[0] != experts:
+        raise ValueError(f"w2 must have the {experts} experts of w1, but has {w2.shape[0]}")
+    if global_num_experts not in (-1, known):
+        raise ValueError(f"global_num_experts is {global_num_experts}, but the ids can name {known} experts")
+
+    used, ids, used_map = narrow_to_used(topk_ids, expert_map, experts)
+    first = marlin.read_marlin("w1", w1, w1_scale, w1_zeros, g_idx1, sort_indices1, bits, used)
+    second = marlin.read_marlin("w2", w2, w2_scale, w2_zeros, g_idx2, sort_indices2, bits, used)
+    check_optional("bias1", bias1, (experts, first.values.shape[1]), FLOATS, w1.device)
+    check_optional("bias2", bias2, (experts, second.values.shape[1]), FLOATS, w1.device)
+    first = first._replace(bias=None if bias1 is None else marlin_permute_bias(bias1[used]))
+    second = second._replace(bias=None if bias2 is None else marlin_permute_bias(bias2[used]))
+
+    x, weights = hidden_states, topk_weights
+    if not (mul_topk_weights_in_gemm2 or apply_router_weight_on_input):
+        weights = torch.ones_like(weights)
+    if moe_sum is not None:  # it adds up the pairs' results itself, so each pair runs as a token
+        x = x.repeat_interleave(ids.shape[1], 0)
+        weights = weights.reshape(-1, 1)
+        ids = ids.reshape(-1, 1)
+
+    if activation_func is None:
+        options = activation_options(activation, config=activation_config)
+        options.update(describe("w1", first), w1_bias=first.bias, expert_map=used_map)
+        options.update(describe("w2", second), w2_bias=second.bias)
+        options["apply_router_weight_on_input"] = apply_router_weight_on_input
+        result = functional.fused_experts(x, first.values, second.values, weights, ids, **options)
+    else:
+
+        def activate(gate_up: Tensor) -> Tensor:
+            h = gate_up.new_zeros(gate_up.shape[0], w2.shape[1] * 16)
+            activation_func(activation, h, gate_up, topk_ids=topk_ids, expert_map=expert_map)
+            return h
+
+        routing = weights, ids, used_map, apply_router_weight_on_input
+        result = run_with_own_activation(x, first, second, *routing, activate)
+
+    check_optional("output", out, hidden_states.shape, (hidden_states.dtype,), hidden_states.device)
+    if moe_sum is None:
+        return result if out is None else out.copy_(result)
+    out = torch.empty_like(hidden_states) if out is None else out
+    summed = moe_sum(result.unflatten(0, topk_ids.shape), out, topk_ids, expert_map)
+    return out if summed is None else summed
 
 
 def gptq_marlin_moe_repack(
@@ -239,6 +281,9 @@ def marlin_permute_bias(s: Tensor) -> Tensor:
 def _translate(
     w1: AnyWeight,
     w2: AnyWeight,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    interleaved: bool,
     *,
     w1_scale: Tensor | None = None,
     w2_scale: Tensor | None = None,
@@ -250,23 +295,19 @@ def _translate(
     w2_bias: Tensor | None = None,
     block_shape: Sequence[int] | None = None,
     per_channel_quant: bool = False,
+    per_out_ch_quant: bool | None = None,  # the scales' shapes tell
     **others: Any,
-) -> tuple[AnyWeight, AnyWeight, dict[str, Any]]:
-    flags = [name for name in _FLAGS if others.pop(name, False)]
+) -> tuple[Projection, Projection]:
+    flags = [name for name in FLAGS if others.pop(name, False)]
     _refuse(**others)
     if len(flags) > 1:
         raise ValueError(f"{' and '.join(flags)} cannot be set together")
-    scheme = flags[0] if flags else None, block_shape, per_channel_quant
-    w1, first = translate("w1", w1, w1_scale, w1_zp, a1_scale, *scheme)
-    w2, second = translate("w2", w2, w2_scale, w2_zp, a2_scale, *scheme)
-    return w1, w2, {**first, **second, "w1_bias": w1_bias, "w2_bias": w2_bias}
-
-
-def _activation(activation: str | Enum, is_act_and_mul: bool = True) -> str:
-    name = (activation.value if isinstance(activation, Enum) else activation) + ("" if is_act_and_mul else "_no_mul")
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, but is {name!r}")
-    return _ACTIVATIONS[name]
+    scheme = Scheme(flags[0] if flags else None, block_shape, per_channel_quant, topk_ids, expert_map)
+    first = translate("w1", w1, w1_scale, w1_zp, a1_scale, scheme, interleaved)
+    second = translate("w2", w2, w2_scale, w2_zp, a2_scale, scheme)
+    first.options["w1_bias"] = w1_bias
+    second.options["w2_bias"] = w2_bias
+    return first, second
 
 
 def _refuse(**options: Any) -> None:

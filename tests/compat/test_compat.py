@@ -1,19 +1,18 @@
 """The calls that TGI and vLLM make, against the oracle. `marlin.safetensors` was packed by vLLM 0.35.0's utilities."""
 
 import enum
-import gc
-import weakref
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from reference import BF16, FP16, FP32, Backend, assert_same_bits, capture, make_case
+from reference import BF16, FP16, FP32, Backend, assert_rows_close, assert_same_bits, capture, make_case
 from safetensors.torch import load_file
 
 import moe_ops
 from moe_ops import compat
-from moe_ops.compat import cache, flags, vllm
+from moe_ops.compat import vllm, wna16
 from moe_ops.quant.layout import unpack_codes
 
 AWQ_ORDER = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
@@ -23,6 +22,10 @@ EMPTY = torch.empty(4, 0, dtype=torch.int32)
 def case_on(device, format="dense", dtype=BF16, **options):
     case = make_case(Backend("auto", device), format, dtype, **{"hidden": 128, "intermediate": 128, **options})
     return case.replace(may_decline=True)
+
+
+def config(clamp_limit=None, alpha=1.0, beta=0.0):
+    return SimpleNamespace(clamp_limit=clamp_limit, alpha=alpha, beta=beta)
 
 
 def pack(fields, bits, order=None, width=32):
@@ -208,41 +211,126 @@ def test_moe_align_block_size(device, tokens, expert_map, ignore):
     expected = [slots + [len(picks)] * spare, blocks + [-1] * (spare // 4), [len(slots)]]
     assert [tensor.tolist() for tensor in got] == expected
     assert {tensor.dtype for tensor in got} == {torch.int32}
+    assert len(got[0]) == {0: 0, 1: 12, 23: 84}[tokens]  # vLLM's sizes, by which callers size their grids
+    if ignore:
+        scatter = compat.moe_align_block_size(ids.to(device), 4, 5, mapping, True, True, True)[3]
+        assert scatter.tolist() == [[slot if slot in slots else -1] for slot in range(len(picks))]
 
 
-def test_a_weight_is_converted_once_follows_updates_and_is_freed(monkeypatch):
-    results = []
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layout", ["wna16", "marlin", "fp8"])
+def test_a_call_sees_reloaded_weights(device, layout, mode):
+    """Writes through `.data`, in inference mode or by a collective leave no trace in a tensor's version."""
 
-    def convert(*arguments):
-        results.append(weakref.ref(weight := compat.from_wna16(*arguments)))
-        return weight
+    def arguments_of(seed):
+        case = case_on(device, "fp8-tensor" if layout == "fp8" else "int4-g32+zp", seed=seed)
+        if layout == "wna16":
+            return as_wna16(case)
+        if layout == "marlin":
+            return as_marlin(case) | {"gating_output": None, "num_bits": 4}
+        scales = {"w1_scale": case.w1.scale[:, 0, 0].clone(), "w2_scale": case.w2.scale[:, 0, 0].clone()}
+        routing = {"topk_weights": case.weights, "topk_ids": case.ids}
+        return {"w1": case.w1.values, "w2": case.w2.values, "use_fp8_w8a8": True, **scales, **routing}
 
-    monkeypatch.setattr(flags, "from_wna16", convert)
-    case, other = case_on("cpu", "int4-g32+zp"), case_on("cpu", "int4-g32+zp", seed=1)
+    run = functools.partial(compat.fused_marlin_moe if layout == "marlin" else compat.fused_experts, case_on(device).x)
+    with mode():
+        live, new = arguments_of(0), arguments_of(1)
+        run(**live)
+        for name, tensor in live.items():
+            if isinstance(tensor, torch.Tensor):
+                tensor.data.copy_(new[name])
+        assert_same_bits(run(**live), run(**new))
+
+
+@pytest.mark.parametrize("tokens", [3, 9])
+@pytest.mark.parametrize("format", ["int4-g32+zp", "int4", "int4-g16+zp", "int8-g32+zp"])
+def test_only_the_used_experts_are_converted(device, format, tokens, monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(wna16, "has_kernel", lambda w, bits: True)  # interpreted
+    expert_map = torch.tensor([7, -1, 0, 1, 2, 3, 6, 5, 4, -1], device=device)
+    case = case_on(device, format, experts=8, tokens=tokens, hidden=192, intermediate=64, expert_map=expert_map)
+    case.ids[:3] = torch.tensor([[8, 0], [0, 1], [-1, 10]])
+    case.check(compat.fused_experts(case.x, **as_wna16(case), expert_map=expert_map))
+
+    type_id = vllm.scalar_type_id(int(format[3]), "zp" in format)
+    options = {"bias1": None, "bias2": None, "quant_type_id": type_id, "expert_map": expert_map}
+    case.check(vllm.fused_marlin_moe(case.x, **as_marlin(case), **options))
+
+
+@pytest.mark.parametrize("block_shape", [None, [48, 96]])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_int8_with_block_or_static_scales(device, block_shape, is_static):
+    case, options, real = case_on(device, "int8-token"), {}, []
+    height, width = block_shape or (256, 128)
+    for index, weight in ((1, case.w1), (2, case.w2)):
+        scale = weight.scale.mT[:, ::height] * torch.arange(1, 3 if block_shape else 2, device=device)
+        spread = scale.repeat_interleave(height, 1).repeat_interleave(width, 2)
+        real.append(weight.values * spread[:, : weight.shape[1], : weight.shape[2]].double())
+        options |= {f"w{index}_scale": scale, f"a{index}_scale": scale.new_tensor(0.05) if is_static else None}
+    arguments = case.x, case.w1.values, case.w2.values, case.weights, case.ids
+    case.replace(real=real).check(
+        vllm.fused_experts(*arguments, use_int8_w8a8=True, block_shape=block_shape, **options)
+    )
+
+
+def test_scales_of_gate_and_up_follow_interleaved_rows():
+    case = case_on("cpu", "fp8-tensor", activation="swigluoai")
+    halves = case.w1.scale[:, 0, :2] * torch.tensor([1, 2])
+    case.w1.scale[:, 0] = halves.repeat(1, 128)
+    arguments = case.x, case.w1.values, case.w2.values, case.weights, case.ids
+    options = {"w1_scale": halves, "w2_scale": case.w2.scale.mT, "activation": "swigluoai"}
+    assert_same_bits(compat.fused_experts(*arguments, use_fp8_w8a8=True, **options), case.run())
+
+
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("given", [["activation_func"], ["moe_sum"], ["activation_func", "moe_sum"]])
+def test_a_marlin_callers_own_functions(device, given, on_input):
+    options = {"expert_map": torch.tensor([2, -1, 0, 1], device=device), "apply_router_weight_on_input": on_input}
+    case = case_on(device, "int4-g32", bias=True, activation="gelu", **options)
+    signs = 1 - 2 * (torch.arange(case.ids.numel(), device=device) % 3 == 0)[:, None]  # tell the pairs' order
+
+    def activation_func(activation, out, gate_up, topk_ids, expert_map):
+        gate, up = gate_up.float().chunk(2, 1)
+        out.copy_(torch.nn.functional.gelu(gate) * up * signs)
+
+    def moe_sum(pairs, out, topk_ids, expert_map):
+        out.copy_(pairs[:, 0] - pairs[:, 1])
+
+    options |= {name: {"activation_func": activation_func, "moe_sum": moe_sum}[name] for name in given}
+    options |= {"bias1": vllm.marlin_permute_bias(case.options["w1_bias"]), "bias2": None}
+    options |= {"activation": "own" if "activation_func" in given else "gelu"}
+    got = vllm.fused_marlin_moe(case.x, **as_marlin(case), quant_type_id=vllm.scalar_type_id(4, False), **options)
+
+    kept = {name: value for name, value in case.options.items() if name != "w2_bias"}
+    rows = case.x.repeat_interleave(2, 0), case.w1, case.w2, case.weights.view(-1, 1), case.ids.view(-1, 1)
+    pairs = moe_ops.fused_experts(*rows, **kept).float() * (signs if "activation_func" in given else 1)
+    assert_rows_close(got, pairs[::2] + pairs[1::2] * (-1 if "moe_sum" in given else 1), 0.04)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ({"activation_config": config()}, {}),
+        ({"activation_config": config(0.5)}, {"activation": "swiglu_clamped", "swiglu_limit": 0.5}),
+        (
+            {"activation": "swigluoai_uninterleave", "activation_config": config(0.5, 1.3, 1.0)},
+            {"activation": "swigluoai", "interleaved": False, "swiglu_limit": 0.5, "swiglu_alpha": 1.3},
+        ),
+        ({"mul_topk_weights_in_gemm2": False}, {}),
+    ],
+)
+def test_a_marlin_callers_configuration(given, wanted):
+    case = case_on("cpu", "int4-g32")
+    options = {"bias1": None, "bias2": None, "quant_type_id": vllm.scalar_type_id(4, False)}
+    weights = case.weights if given.get("mul_topk_weights_in_gemm2", True) else torch.ones_like(case.weights)
+    expected = moe_ops.fused_experts(case.x, case.w1, case.w2, weights, case.ids, **wanted)
+    assert_same_bits(vllm.fused_marlin_moe(case.x, **as_marlin(case), **options, **given), expected)
+
+
+def test_compiling(device):
+    case = case_on(device, "int4-g32+zp")
     arguments = as_wna16(case)
-    with torch.inference_mode():
-        case.check(compat.fused_experts(case.x, **arguments))
-    case.check(compat.fused_experts(case.x.clone().requires_grad_(), **{**arguments, "w1": arguments["w1"].data}))
-    assert len(results) == 2
-
-    names = ["w1", "w1_scale", "w1_zp"]
-    torch._foreach_copy_([arguments[name] for name in names], [as_wna16(other)[name] for name in names])
-    case.replace(real=(other.real[0], case.real[1])).check(compat.fused_experts(case.x, **arguments))
-    assert len(results) == 3
-    torch._foreach_copy_([arguments[name].data for name in names], [as_wna16(case)[name] for name in names])
-    compat.refresh()
-    case.check(compat.fused_experts(case.x, **arguments))
-
-    del arguments
-    gc.collect()
-    assert not any(result() for result in results)
-    assert not any(key[0] is convert for key in cache._entries)
-
-
-def test_compiling():
-    case = case_on("cpu", "int4-g32+zp")
-    arguments = as_wna16(case)
-    case.check(torch.compile(compat.fused_experts, backend="aot_eager")(case.x, **arguments))
+    case.check(torch.compile(compat.fused_experts, fullgraph=True, backend="aot_eager")(case.x, **arguments))
 
     torch.compiler.reset()
     w1, w2 = (compat.from_wna16(*(arguments[name + end] for end in ("", "_scale", "_zp"))) for name in ("w1", "w2"))
@@ -252,15 +340,20 @@ def test_compiling():
 
 
 @pytest.mark.gpu
-def test_a_replay_follows_converted_weights():
+def test_a_replay_follows_reloaded_weights():
     case, other = case_on("cuda", "int4-g32+zp"), case_on("cuda", "int4-g32+zp", seed=1)
     arguments = as_wna16(case)
     graph, out = capture(lambda: compat.fused_experts(case.x, **arguments))
     for name in ("w2", "w2_scale", "w2_zp"):
         arguments[name].copy_(as_wna16(other)[name])
-    compat.fused_experts(case.x, **arguments)
     graph.replay()
     case.replace(real=(case.real[0], other.real[1])).check(out)
+
+    case = case_on("cuda", "int4-g32+perm", activation="relu2")
+    options = {"bias1": None, "bias2": None, "quant_type_id": vllm.scalar_type_id(4, False), **as_marlin(case)}
+    graph, out = capture(lambda: vllm.fused_marlin_moe(case.x, **options, activation="relu2_no_mul"))
+    graph.replay()
+    case.check(out)
 
 
 def test_what_cannot_be_honoured_is_named():
@@ -284,15 +377,16 @@ def test_what_cannot_be_honoured_is_named():
             compat.fused_moe(dense.x, dense.w1, dense.w2, logits, 2, True, **options)
     with pytest.raises(ValueError, match=r"make it \[0, 32\]"):
         compat.fused_experts(int4.x, **as_wna16(int4), block_shape=[0, 64])
-    with pytest.raises(ValueError, match="return_scatter_idx cannot be honoured"):
-        compat.moe_align_block_size(dense.ids, 4, 4, return_scatter_idx=True)
+    with pytest.raises(ValueError, match="return_scatter_idx needs ignore_invalid_experts"):
+        compat.moe_align_block_size(dense.ids, 4, 4, torch.arange(4), return_scatter_idx=True)
 
     marlin = {**as_marlin(int4), "bias1": None, "bias2": None, "quant_type_id": vllm.scalar_type_id(4, False)}
     order = torch.arange(128).expand(4, -1)
     for options, complaint in (
         ({"quant_type_id": 7}, "quant_type_id must be"),
         ({"quant_type_id": vllm.scalar_type_id(4, True)}, "w1_zeros must be given"),
-        ({"moe_sum": sum}, "moe_sum cannot be honoured"),
+        ({"global_scale1": scale}, "global_scale1 cannot be honoured"),
+        ({"activation": "swigluoai_uninterleave", "activation_config": config(2.0, 1.5, 0.5)}, "activation_config"),
         ({"g_idx2": order // 32}, "must be given together"),
         ({"g_idx2": order // 40, "sort_indices2": order}, "A shard of an act-order layer"),
         ({"w2_scale": marlin["w1_scale"]}, "w2_scale must have shape"),
