@@ -147,12 +147,13 @@ struct Combine {
 // out[e] = the sum over an expert's rows i of outer(a[order[i] / top_k], b[i]), or its transpose.
 struct Wgrad {
   DType dtype;
-  int experts, places, a_columns, b_columns, top_k;
+  SortedRows rows;  // without an order, a has a row for each of b's
+  int a_columns;
+  int b_columns;
   bool transposes;
-  const char *a, *b;
-  const int* offsets;  // [experts + 1]
-  const int* order;    // without it, a has a row for each of b's
-  int* tickets;        // a counter, which starts at 0
+  const char* a;
+  const char* b;
+  int* work_counter;  // starts at 0
   char* out;
 };
 
@@ -171,6 +172,6 @@ void gemv_gemm(const Gemm& gemm, const TopK& topk, const gemv::Config& config, S
 void streaming_gemm(const Gemm& gemm, const TopK& topk, const TileTable& table, const streaming::Config& config,
                     Stream stream);
 void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream);
-void hopper_wgrad(Wgrad wgrad, int num_sms, Stream stream);
+void hopper_wgrad(const Wgrad& wgrad, int num_sms, Stream stream);
 
 }  // namespace moe

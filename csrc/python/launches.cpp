@@ -66,17 +66,17 @@ void launch_wgrad(py::handle a, py::handle b, py::handle offsets, py::handle ord
                   py::handle work_counter, py::handle out, int num_sms, uintptr_t stream) {
   const Wgrad wgrad{
       .dtype = dtype_of(a),
-      .experts = int(size_of(out, 0)),
-      .places = int(size_of(b, 0)),
+      .rows = {.experts = int(size_of(out, 0)),
+               .num_rows = int(size_of(b, 0)),
+               .top_k = top_k,
+               .offsets = address_of<int>(offsets),
+               .order = address_of<int>(order)},
       .a_columns = int(size_of(a, 1)),
       .b_columns = int(size_of(b, 1)),
-      .top_k = top_k,
       .transposes = transposes,
       .a = address_of(a),
       .b = address_of(b),
-      .offsets = address_of<int>(offsets),
-      .order = address_of<int>(order),
-      .tickets = address_of<int>(work_counter),
+      .work_counter = address_of<int>(work_counter),
       .out = address_of(out),
   };
   hopper_wgrad(wgrad, num_sms, {reinterpret_cast<cudaStream_t>(stream), false});
