@@ -60,7 +60,8 @@ constexpr int kMinBlockM = 16;
 constexpr int kMaxBlockM = 128;
 
 enum class MainLoop {
-  kPlain,      // weights and input of one type, with no scale that changes along K
+  kPlain,      // weights and input in 16 bits or INT8, with no scale that changes along K
+  kPromoted,   // FP8 on both sides with no such scale, whose partial sums are added in float32
   kBlockwise,  // FP8 on both sides, whose partial sums are scaled in float32
   kDequant,    // weight-only
 };

@@ -1,5 +1,6 @@
 // Main loops, tiles and clusters for the Hopper kernel. The main loop is chosen once, and the rest follows from it.
 #include <algorithm>
+#include <limits>
 
 #include "plan/kernels.h"
 
@@ -11,10 +12,14 @@ using sm90::kMaxBlockM;
 using sm90::kMinBlockM;
 using sm90::MainLoop;
 
+// The longest sum of INT8 products that always fits 32 bits.
+constexpr int kMaxInt8K = std::numeric_limits<int32_t>::max() / (127 * 128);
+
 MainLoop main_loop_of(const GemmProblem& problem) {
   const Scaling scaling = hopper_input_scaling(problem);
   if (scaling == Scaling::kNone) return problem.w.is_quantized() ? MainLoop::kDequant : MainLoop::kPlain;
-  return scaling == Scaling::kGroup || problem.w.block_rows ? MainLoop::kBlockwise : MainLoop::kPlain;
+  if (scaling == Scaling::kGroup || problem.w.block_rows) return MainLoop::kBlockwise;
+  return problem.w.codes.kind == Kind::kFp8 ? MainLoop::kPromoted : MainLoop::kPlain;
 }
 
 // Dequantising hides the loads, so sharing them gains nothing, and that main loop lacks the handshake for it.
@@ -43,7 +48,8 @@ Scaling hopper_input_scaling(const GemmProblem& problem) {
   const WeightSpec& w = problem.w;
   // The blockwise main loop takes one block's scale for 64 rows of each half, so the seam must not cut those.
   const bool cuts_blocks = problem.activation.has_halves() && w.n / 2 % 64 && w.block_rows && w.block_rows < w.n;
-  return cuts_blocks ? Scaling::kNone : w.input_scaling;
+  const bool may_overflow = w.codes.kind == Kind::kInt8 && w.k > kMaxInt8K;
+  return cuts_blocks || may_overflow ? Scaling::kNone : w.input_scaling;
 }
 
 // The M tile of a table that two GEMMs share. One of twice the largest size is divided by a cluster of two blocks.

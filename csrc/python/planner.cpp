@@ -64,6 +64,7 @@ void bind_enums(py::module_& module) {
       .value("hopper", Kernel::kHopper);
   py::enum_<sm90::MainLoop>(module, "MainLoop")
       .value("plain", sm90::MainLoop::kPlain)
+      .value("promoted", sm90::MainLoop::kPromoted)
       .value("blockwise", sm90::MainLoop::kBlockwise)
       .value("dequant", sm90::MainLoop::kDequant);
   py::enum_<TableSource>(module, "TableSource")

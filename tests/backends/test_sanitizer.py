@@ -38,6 +38,12 @@ def test_many_tiles_for_each_block(format, tokens):
     check("auto", format, BF16, tokens, hidden=64, intermediate=8192)
 
 
+@pytest.mark.parametrize("format", ["dense", "fp8-static", "int8-token", "fp8-b128x128-group"])
+def test_odd_widths_with_large_batches(format):
+    """Experts have enough rows for clusters, and the width cuts an FP8 block."""
+    check("auto", format, BF16, 1540, hidden=96, intermediate=1056)
+
+
 @pytest.mark.parametrize("format", ["dense", "int8-token", "fp8-b128x128-group"])
 def test_batches(cuda_backend, format):
     case = make_case(
@@ -57,11 +63,11 @@ def test_triton(format):
     check("triton", format, BF16, 19)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_gradients(dtype):
-    """There are more tiles than blocks, and most experts are idle."""
-    case = make_case(Backend("auto", "cpu"), dtype=dtype, tokens=120, experts=150, hidden=160, intermediate=96)
-    case.ids.remainder_(7)[::3, 0] = -1
+@pytest.mark.parametrize(("dtype", "tokens", "experts"), [(BF16, 120, 150), (FP16, 1100, 12)], ids=str)
+def test_gradients(dtype, tokens, experts):
+    """There are more tiles than blocks, or several for each expert. The first experts are idle, and so are the last."""
+    case = make_case(Backend("auto", "cpu"), dtype=dtype, tokens=tokens, experts=experts, hidden=160, intermediate=96)
+    case.ids.remainder_(7).add_(2)[::3, 0] = -1
     found = []
     for device in ("cpu", "cuda"):
         x, w1, w2, weights = (t.detach().to(device).requires_grad_() for t in (case.x, case.w1, case.w2, case.weights))
@@ -69,6 +75,21 @@ def test_gradients(dtype):
         found.append([grad.cpu().flatten(1) for grad in torch.autograd.grad(out, [x, w1, w2], x.detach())])
     for expected, got in zip(*found, strict=True):
         assert_rows_close(got, expected.double(), 3 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("format", ["dense", "int4-g32+zp", "fp8-token"])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_grouped_mm_and_linear(format, tokens):
+    case = make_case(Backend("auto", "cpu"), format, tokens=tokens, experts=5, hidden=160, intermediate=96)
+    case.ids.remainder_(3).add_(1)[::3, 0] = -1
+    order, _, offsets = moe_ops.sort_tokens(case.ids, 5)
+    one = make_case(Backend("auto", "cpu"), format, experts=1, hidden=160, intermediate=96).w1
+    found = []
+    for device in ("cpu", "cuda"):
+        x = case.x.to(device)
+        grouped = moe_ops.grouped_mm(x, case.w1.to(device), offsets.to(device), order.to(device), top_k=2)
+        found.append(torch.cat([grouped, moe_ops.linear(x, one.to(device))]).cpu())
+    assert_rows_close(found[1], found[0], 0.22 if "fp8" in format else TOLERANCES[BF16])
 
 
 def test_route():

@@ -49,6 +49,9 @@ __device__ inline uint32_t pack_fp8(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+// The conversion to FP8 saturates, so an infinity must become a NaN first, or it would pass for 448.
+__device__ inline float scale_for_fp8(float value, float factor) { return fmaf(value, factor, value * 0.f); }
+
 // One half of a pair in both halves. The arithmetic that takes the result does this for free.
 template <class T>
 __device__ inline uint32_t spread(uint32_t pair, int half) {

@@ -15,23 +15,29 @@ constexpr int kVectorsPerBatch = 32 * kBatch;
 constexpr int kVectorsPerGroup = kFp8Block / 8;
 static_assert(32 % kVectorsPerGroup == 0, "a group lies in neighbouring lanes");
 
+// INT8 has no NaN, so a NaN or an infinity reaches the result through its token's scale.
+__device__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 template <class T>
 __device__ float max_magnitude(uint4 vector, float maximum) {
   float values[8];
   unpack<T>(vector, values);
-  for (float value : values) maximum = fmaxf(maximum, fabsf(value));
+  for (float value : values) maximum = max_or_nan(maximum, fabsf(value));
   return maximum;
 }
 
 __device__ float max_of_lanes(float maximum, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2)
-    maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, distance));
+    maximum = max_or_nan(maximum, __shfl_xor_sync(kAllLanes, maximum, distance));
   return maximum;
 }
 
-__device__ uint32_t quantize_pair(float low, float high, bool to_integers) {
-  if (!to_integers) return pack_fp8(low, high);
-  return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40) & 0xffff;
+__device__ uint32_t quantize_pair(float low, float high, float inverse, bool to_integers) {
+  if (!to_integers) return pack_fp8(scale_for_fp8(low, inverse), scale_for_fp8(high, inverse));
+  return __byte_perm(__float2int_rn(low * inverse), __float2int_rn(high * inverse), 0x40) & 0xffff;
 }
 
 template <class T>
@@ -39,7 +45,7 @@ __device__ uint2 quantize_vector(uint4 vector, float scale, bool to_integers) {
   const float inverse = __fdividef(1.f, scale);
   float values[8];
   unpack<T>(vector, values);
-  auto pair = [&](int k) { return quantize_pair(values[k] * inverse, values[k + 1] * inverse, to_integers); };
+  auto pair = [&](int k) { return quantize_pair(values[k], values[k + 1], inverse, to_integers); };
   return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 

@@ -185,6 +185,14 @@ struct Epilogue {
     });
   }
 
+  __device__ void scale_statically() const {
+    const float inverse = __fdividef(1.f, __ldg(params.gemm.epilogue.output_scales.data));
+    for_each_quad([&](Quad q, auto...) {
+      q.a0 = scale_for_fp8(q.a0, inverse);
+      q.a1 = scale_for_fp8(q.a1, inverse);
+    });
+  }
+
   __device__ void run() const {
     if (params.has_scale_or_bias) apply_scales_and_bias();
     if (params.gemm.epilogue.saved) save_preactivations();
@@ -197,9 +205,8 @@ struct Epilogue {
       const Scales& scales = params.gemm.epilogue.output_scales;
       if constexpr (MainLoop::kHasGroupScales)
         if (scales.scaling == Scaling::kGroup) scale_by_group();
-      const float factor = scales.scaling == Scaling::kStatic ? __fdividef(1.f, __ldg(scales.data)) : 1.f;
-      if (scales.scaling != Scaling::kNone)
-        return store_output([&](Quad q) { return uint16_t(pack_fp8(q.a0 * factor, q.a1 * factor)); });
+      if (scales.scaling == Scaling::kStatic) scale_statically();
+      if (scales.scaling != Scaling::kNone) return store_output([&](Quad q) { return uint16_t(pack_fp8(q.a0, q.a1)); });
     }
     store_output([](Quad q) { return pack<T>(q.a0, q.a1); });
   }

@@ -6,6 +6,7 @@
 #include "mainloop_blockwise.cuh"
 #include "mainloop_dequant.cuh"
 #include "mainloop_plain.cuh"
+#include "mainloop_promoted.cuh"
 #include "tma.cuh"
 
 namespace moe {
@@ -95,9 +96,9 @@ void launch_gemm_of_type(const Gemm& gemm, const TileTable& table, const sm90::C
     using enum sm90::MainLoop;
     if constexpr (Format::kBits == 16) launch_gemm<PlainMainLoop<T, T>>(gemm, table, config, stream);
     else if (config.main_loop == kDequant) launch_gemm<DequantMainLoop<Format>>(gemm, table, config, stream);
-    else if (gemm.w.kind == Kind::kInt8) launch_gemm<PlainMainLoop<T, int8_t>>(gemm, table, config, stream);
+    else if (config.main_loop == kPlain) launch_gemm<PlainMainLoop<T, int8_t>>(gemm, table, config, stream);
     else if (config.main_loop == kBlockwise) launch_gemm<BlockwiseMainLoop<T>>(gemm, table, config, stream);
-    else launch_gemm<PlainMainLoop<T, fp8>>(gemm, table, config, stream);
+    else launch_gemm<PromotedMainLoop<T>>(gemm, table, config, stream);
   });
 }
 

@@ -1,5 +1,5 @@
-// Weights and tokens of one type, with no scale that changes along K. All of K is summed inside wgmma. Unswapped,
-// shared memory is read a sixth less.
+// Weights and tokens in 16 bits, or in INT8 with no scale that changes along K. All of K is summed inside wgmma.
+// Unswapped, shared memory is read a sixth less.
 #pragma once
 #include "mainloop.cuh"
 
@@ -7,6 +7,7 @@ namespace moe {
 
 template <class T, class Input>
 struct PlainMainLoop : MainLoopBase<T, Input, 128, 1> {
+  static_assert(!std::is_same_v<Input, fp8>, "wgmma keeps too few bits of an FP8 sum");
   static constexpr int kMaxSwappedWidth = 112;
   static constexpr int kMmaRegisters = 216;
   static constexpr bool kHasTokenScales = sizeof(Input) == 1;

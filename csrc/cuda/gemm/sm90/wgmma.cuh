@@ -80,8 +80,13 @@ __device__ inline void wgmma(Acc (&acc)[64], uint64_t a, uint64_t b, bool accumu
 }
 
 template <class Input, int kWidth>
-__device__ inline void wgmma(float (&acc)[64], const uint32_t (&a)[4], uint64_t b) {
-  MOE_ANY_WIDTH(MOE_FROM_REGISTERS)
+__device__ inline void wgmma(float (&acc)[64], const uint32_t (&a)[4], uint64_t b){MOE_ANY_WIDTH(MOE_FROM_REGISTERS)}
+
+// Of width 128, with `a` in registers.
+__device__ inline void wgmma_fp8(float (&acc)[64], const uint32_t (&a)[4], uint64_t b, bool accumulates) {
+  asm volatile(MOE_WGMMA(128, "k32.f32.e4m3.e4m3", "%69", "{%64, %65, %66, %67}, %68, accumulates, 1, 1")
+               : MOE_64("+f", acc)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulates)));
 }
 
 template <class Input, class Acc>
