@@ -7,6 +7,7 @@ import torch
 from reference import BF16, ONE_OF_EACH_KIND, TOLERANCES, assert_rows_close, make_case
 
 import moe_ops
+from moe_ops.backends.triton import sorting
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (1, 1), (5, 61), (700, 7), (9, 1025)])
@@ -23,6 +24,18 @@ def test_sort_tokens(general_backend, tokens, experts, is_mapped):
     assert order.tolist() == expected
     assert places.flatten().tolist() == [expected.index(s) if e < experts else -1 for s, e in enumerate(owners)]
     assert offsets.tolist() == [sum(owner < e for owner in owners) for e in range(experts + 1)]
+
+
+@pytest.mark.parametrize("block_m", [0, 16])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_sorting_in_shares_agrees_with_one_launch(monkeypatch, block_m, is_mapped):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ids = torch.randint(-1, 7, (131, 3), generator=torch.Generator().manual_seed(0)).to(device)
+    ids[ids == 2] = 3
+    expert_map = torch.tensor([4, -1, 2, 0, 1, 3], device=device) if is_mapped else None
+    expected = sorting.sort_slots(ids, 5, expert_map, block_m)
+    monkeypatch.setattr(sorting, "MAX_ONE_LAUNCH_SLOTS", 0)
+    torch.testing.assert_close(sorting.sort_slots(ids, 5, expert_map, block_m), expected)
 
 
 def test_grouped_mm_zeroes_rows_of_no_expert(general_backend):

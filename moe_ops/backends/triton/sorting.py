@@ -1,7 +1,8 @@
-"""A stable sort of slots by expert, in one launch and without atomics, and the table of tiles that products follow.
+"""A stable sort of slots by expert, without atomics, and the table of tiles that the GEMMs follow.
 
-Each expert has a program, which reads all the ids twice: first to count the slots that come before its own, then to
-place its own. One more program takes the skipped slots.
+Skipped slots count as one more expert. Few slots take one launch: each expert has a program, which reads all the ids
+twice, first to count the slots that come before its own, then to place its own. Many slots are divided into shares: one
+launch counts each share's slots by expert, and after a prefix sum of those counts another places them.
 
 An expert's tiles form bands of up to sixteen. A table row is (expert, the band's first row, end of the expert's rows,
 rank in the band). An expert's tiles start at an index that depends only on its own offset, so no program waits for
@@ -15,9 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import dense, launch
+from .launch import cdiv, dense, launch
 
 BLOCK, NUM_WARPS = 4096, 8
+_SHARE = 128  # slots, each of which is compared with all the others
+MAX_ONE_LAUNCH_SLOTS = 32768  # up to which more launches would cost the host more than they save the GPU
 _BAND = tl.constexpr(16)
 
 
@@ -40,7 +43,14 @@ def sort_slots(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None, bl
     table = order.new_empty(_table_rows(slots, num_experts, block_m), 4) if block_m else None
     known = 0 if expert_map is None else expert_map.shape[0]
     tensors = dense(topk_ids), dense(expert_map), order, places, offsets, table
-    launch(_sort, num_experts + 1, *tensors, slots, num_experts, known, block_m, BLOCK, num_warps=NUM_WARPS)
+    if slots <= MAX_ONE_LAUNCH_SLOTS:
+        launch(_sort, num_experts + 1, *tensors, slots, num_experts, known, block_m, BLOCK, num_warps=NUM_WARPS)
+    else:
+        shares = cdiv(slots, _SHARE)
+        counts = order.new_zeros(1 + (num_experts + 1) * shares)
+        launch(_count_shares, shares, *tensors[:2], counts, slots, num_experts, known, _SHARE)
+        starts = counts.cumsum_(0)
+        launch(_place_shares, shares + num_experts + 1, *tensors, starts, slots, num_experts, known, block_m, _SHARE)
     return Sorted(order, places, offsets, table)
 
 
@@ -93,12 +103,7 @@ def _sort(
         own += (experts == expert).to(tl.int32)
     start = tl.sum(before)
     end = tl.minimum(start + tl.sum(own), num_slots)
-    tl.store(offsets + expert, start)
-    if table is not None:
-        stop = num_slots // block_m + tl.minimum(num_experts, num_slots)
-        if expert < num_experts:
-            stop = _first_tile(expert + 1, end, block_m)
-        _write_tiles(table, expert, start, tl.where(expert < num_experts, end, 0), stop, block_m)
+    _write_expert(offsets, table, expert, start, end, num_slots, num_experts, block_m)
     # Few slots are this expert's, so each 32 become the bits of a word, and only the bits that are set cost more.
     rows, bits = 32 * tl.arange(0, BLOCK // 32), tl.arange(0, 32)[None, :]
     for first in range(0, tl.where(end > start, num_slots, 0), BLOCK):
@@ -114,6 +119,74 @@ def _sort(
             words &= words - 1
             place += 1
         start += tl.sum(counts)
+
+
+@triton.jit(do_not_specialize=["num_slots", "num_experts", "known"])
+def _count_shares(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    counts: tl.tensor,
+    num_slots: tl.tensor,
+    num_experts: tl.tensor,
+    known: tl.tensor,
+    SHARE: tl.constexpr,
+) -> None:
+    """`counts` is a zero, and then [experts + 1, shares], so its prefix sums are where each expert's shares start."""
+    slots = tl.program_id(0) * SHARE + tl.arange(0, SHARE)
+    experts = _load_experts(ids, expert_map, slots, num_slots, num_experts, known)
+    is_same = (experts[None, :] == experts[:, None]) & (slots < num_slots)[None, :]
+    cells = experts.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(counts + 1 + cells, tl.sum(is_same.to(tl.int32), 1), slots < num_slots)
+
+
+@triton.jit(do_not_specialize=["num_slots", "num_experts", "known", "block_m"])
+def _place_shares(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    order: tl.tensor,
+    places: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    starts: tl.tensor,
+    num_slots: tl.tensor,
+    num_experts: tl.tensor,
+    known: tl.tensor,
+    block_m: tl.tensor,
+    SHARE: tl.constexpr,
+) -> None:
+    """A program for each share, and after those one for each expert."""
+    shares = (num_slots + SHARE - 1) // SHARE
+    if tl.program_id(0) < shares:
+        slots = tl.program_id(0) * SHARE + tl.arange(0, SHARE)
+        experts = _load_experts(ids, expert_map, slots, num_slots, num_experts, known)
+        is_earlier = (experts[None, :] == experts[:, None]) & (slots[None, :] < slots[:, None])
+        place = tl.load(starts + experts.to(tl.int64) * shares + tl.program_id(0)) + tl.sum(is_earlier.to(tl.int32), 1)
+        tl.store(order + place, slots, slots < num_slots)
+        tl.store(places + slots, tl.where(experts < num_experts, place, -1), slots < num_slots)
+    else:
+        expert = tl.program_id(0) - shares
+        first = starts + expert.to(tl.int64) * shares
+        _write_expert(offsets, table, expert, tl.load(first), tl.load(first + shares), num_slots, num_experts, block_m)
+
+
+@triton.jit
+def _write_expert(
+    offsets: tl.tensor,
+    table: tl.tensor,
+    expert: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    num_slots: tl.tensor,
+    num_experts: tl.tensor,
+    block_m: tl.tensor,
+) -> None:
+    """Its offset and its tiles. The expert of the skipped slots empties the rest of the table."""
+    tl.store(offsets + expert, start)
+    if table is not None:
+        stop = num_slots // block_m + tl.minimum(num_experts, num_slots)
+        if expert < num_experts:
+            stop = _first_tile(expert + 1, end, block_m)
+        _write_tiles(table, expert, start, tl.where(expert < num_experts, end, 0), stop, block_m)
 
 
 @triton.jit
