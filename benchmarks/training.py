@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,13 +57,13 @@ def saved_bytes(forward: Callable[..., Tensor], x: Tensor, weights: Tensor, ids:
 
 
 @cache
-def build(layer: str, backend: str, chunk_size: int) -> tuple[Workload, list[list[Side]]]:
+def build(layer: str, backend: str, chunk_size: int | None) -> tuple[Workload, list[list[Side]]]:
     """The layers of moe_ops, and those of PyTorch. They share their weights' memory, but not their gradients."""
     workload, ours, theirs = Workload(parse_layer(layer), "bf16", "cuda"), [], []
+    options: dict[str, Any] = {"chunk_size": chunk_size} if chunk_size else {}
 
     def forward(w1: Tensor, w2: Tensor, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        activation = workload.layer.activation
-        return moe_ops.fused_experts(x, w1, w2, weights, ids, activation, backend=backend, chunk_size=chunk_size)
+        return moe_ops.fused_experts(x, w1, w2, weights, ids, workload.layer.activation, backend=backend, **options)
 
     for _ in range(DEEPEST):
         parameters = [w.detach().requires_grad_() for w in workload.copies[0]]
@@ -72,7 +72,7 @@ def build(layer: str, backend: str, chunk_size: int) -> tuple[Workload, list[lis
     return workload, [ours, theirs]
 
 
-def prepare(layer: str, tokens: int, backend: str, chunk_size: int) -> None:
+def prepare(layer: str, tokens: int, backend: str, chunk_size: int | None) -> None:
     (workload, sides), results = build(layer, backend, chunk_size), []
     for layers in sides:
         gradients = step(layers[:1], [workload.batch(tokens)])
@@ -98,7 +98,7 @@ def sustained_ms(layers: list[Side], batches: list[Batch], depth: int, seconds: 
     return 1e3 * (time.perf_counter() - began) / steps
 
 
-def measure(layer: str, tokens: int, backend: str, chunk_size: int, depth: int, seconds: float) -> str:
+def measure(layer: str, tokens: int, backend: str, chunk_size: int | None, depth: int, seconds: float) -> str:
     workload, sides = build(layer, backend, chunk_size)
     batches = [workload.batch(tokens, seed) for seed in range(DEEPEST)]
     # The first turn brings the GPU to its power limit.
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
     parser.add_argument("--depths", nargs="+", type=int, default=[DEEPEST, 1], choices=range(1, DEEPEST + 1))
     parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
-    parser.add_argument("--chunk-size", type=positive, default=8192)
+    parser.add_argument("--chunk-size", type=positive)
     parser.add_argument("--turn", type=positive, default=400, help="milliseconds that one side runs before the other")
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -18,6 +18,8 @@ _ARGUMENTS = {
     for n in ("", "1", "2")
 }
 
+_TRAINING_CHUNK_SIZE = 32768
+
 _fused_experts = ops.fused_experts.default
 
 
@@ -83,12 +85,22 @@ def run_experts(
 ) -> Tensor:
     """`fused_experts` with its keywords in a dictionary, which it uses up."""
     out = options.pop("out", None)
+    suit_chunks_to_training(x, options)
     first = unwrap("w1", w1, options)
     second = unwrap("w2", w2, options)
     if out is None:
         return _fused_experts(x, first, second, topk_weights, topk_ids, **options)
     ops.fused_experts.out(x, first, second, topk_weights, topk_ids, **options, out=out)
     return out
+
+
+def suit_chunks_to_training(x: Tensor, options: dict[str, Any]) -> None:
+    """Each chunk reads the weights again, and the gradient of `x` will need scratch for all tokens at once anyway.
+
+    The operators cannot do this themselves, since they cannot tell their default from a caller's choice.
+    """
+    if x.requires_grad and x.is_cuda and torch.is_grad_enabled():
+        options.setdefault("chunk_size", _TRAINING_CHUNK_SIZE)
 
 
 def fused_experts_(
@@ -125,6 +137,7 @@ def fused_moe(
     """
     if activation != "silu":
         options["activation"] = activation
+    suit_chunks_to_training(hidden_states, options)
     results = ops.fused_moe.default(
         hidden_states,
         router,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from ..contract import bind_activation, check_router_size, dense_linear, ops, route_shared
-from ..functional import MoeOutput, as_list, route
+from ..functional import MoeOutput, as_list, route, suit_chunks_to_training
 from .experts import Experts, as_parameter, held
 
 # The options of `Experts` that `fused_moe` takes for each of its two stacks, and those that it takes once.
@@ -139,6 +139,7 @@ class MoE(nn.Module):
         options = {"top_k": self.top_k, **self.routing, **experts.call_options()}
         if self.logits_dtype is not None:
             options["logits_dtype"] = self.logits_dtype
+        suit_chunks_to_training(hidden_states, options)
         router_bias = None
         if not isinstance(router, Tensor):
             router_bias = held(router, "bias")
