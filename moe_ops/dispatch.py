@@ -107,6 +107,8 @@ def _batched_experts(*tensors: Any, **options: Any) -> Tensor:
 def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:
     call = contract.bind_moe(x, router, *tensors, **options)
     w1, w2, shared_w1, shared_w2, *optional = tensors
+    shared_w1 = shared_w1 or ()  # AOTInductor passes None for an empty list
+    shared_w2 = shared_w2 or ()
     form = len(w1), len(w2), len(shared_w1), len(shared_w2)
     plan = cached_plan(_plan_moe, call, (x, *w1, *w2, *shared_w1, *shared_w2, router, *optional), options, form)
     experts = call.experts

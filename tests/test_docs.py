@@ -36,6 +36,23 @@ def check_calls(tree):
 
 def test_python_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    run_blocks(page)
+
+
+@pytest.mark.parametrize("released", sorted(ROOT.glob("tests/released/manual/*.md")), ids=lambda path: path.name)
+def test_the_python_blocks_of_the_first_release(released, tmp_path, monkeypatch):
+    today = [*ROOT.glob(released.name), *ROOT.glob(f"docs/{released.name}")]
+    if today and set(python_blocks(released)) <= set(python_blocks(today[0])):
+        pytest.skip("today's page has the same blocks")
+    monkeypatch.chdir(tmp_path)
+    run_blocks(released)
+
+
+def python_blocks(page):
+    return [block[0] for block in BLOCK.finditer(page.read_text(encoding="utf-8")) if block[2] == "python"]
+
+
+def run_blocks(page):
     case = make_case(Backend("auto", "cuda" if torch.cuda.is_available() else "cpu"), experts=8, hidden=128)
     namespace = {"torch": torch, "logits": case.x[:, :8], **vars(case)}
     text = page.read_text(encoding="utf-8")
@@ -60,5 +77,6 @@ def test_commands_and_links(page):
 
 def test_every_argument_is_described():
     text = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
-    names = [argument.name for op in (ops.fused_experts, ops.route) for argument in op.default._schema.arguments]
+    described = ops.fused_experts, ops.route, ops.fused_moe, ops.linear
+    names = [argument.name for op in described for argument in op.default._schema.arguments]
     assert [name for name in names if not re.search(rf"[`( ]{name}[`,=]", text)] == []
