@@ -1,6 +1,6 @@
 """The `gpu` mark, and fixtures that run one test on every back end.
 
-`-m gpu` leaves out what runs on the CPU, and `-k hopper`, `-k streaming` or `-k triton` picks one back end.
+`-m gpu` leaves out what runs on the CPU, and `-k hopper`, `-k triton` or `-k cpu-avx2` picks one back end.
 """
 
 import os
@@ -17,11 +17,12 @@ if not HAS_GPU:
 from reference import Backend  # noqa: E402
 
 from moe_ops import dispatch  # noqa: E402
-from moe_ops.backends import plans  # noqa: E402
+from moe_ops.backends import cpu, plans  # noqa: E402
 from moe_ops.backends.choose import backward_backend, choose_gemm, load  # noqa: E402
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
 TRITON = GPU_BACKENDS[0] if HAS_GPU else "triton"
+CPU_BACKENDS = [] if cpu.unavailable() else [f"cpu-{isa}" for isa in cpu.library().instruction_sets()]
 
 os.environ["MOE_OPS_TUNING"] = str(Path(__file__).with_name("absent.json"))  # whatever this machine has tuned
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
@@ -59,10 +60,23 @@ def _backend(name):
     return Backend(name, "cuda" if HAS_GPU and name != "torch" else "cpu")
 
 
-@pytest.fixture(params=["torch", TRITON, *GPU_BACKENDS[1:]])
+def _cpu_backend(request, name):
+    """The CPU kernel on one instruction set, until the test ends."""
+    request.getfixturevalue("monkeypatch").setenv("MOE_OPS_CPU_ISA", name.removeprefix("cpu-"))
+    dispatch.forget_plans()
+    request.addfinalizer(dispatch.forget_plans)
+    return Backend("cpu", "cpu")
+
+
+@pytest.fixture(params=["torch", *CPU_BACKENDS, TRITON, *GPU_BACKENDS[1:]])
 def backend(request):
     """Each back end's name and device. Without a GPU, Triton is interpreted."""
-    return _backend(request.param)
+    return _cpu_backend(request, request.param) if request.param in CPU_BACKENDS else _backend(request.param)
+
+
+@pytest.fixture(params=CPU_BACKENDS)
+def cpu_backend(request):
+    return _cpu_backend(request, request.param)
 
 
 @pytest.fixture(params=GPU_BACKENDS)
@@ -75,9 +89,14 @@ def cuda_backend(request):
     return _backend(request.param)
 
 
-@pytest.fixture(params=["torch", TRITON])
+@pytest.fixture(params=["torch", *CPU_BACKENDS, TRITON])
 def general_backend(request, monkeypatch):
-    """The two back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
+    """The back ends of `route`, `sort_tokens`, `grouped_mm` and `combine`, which go by the device alone."""
+    if request.param in CPU_BACKENDS:
+        yield _cpu_backend(request, request.param)
+        return
+    if request.param == "torch":
+        monkeypatch.setattr(plans, "choose_gemm", lambda call: choose_gemm(call._replace(backend="torch")))
     if request.param == "triton" and not HAS_GPU:
         monkeypatch.setattr(dispatch, "general_backend", lambda device: load("triton"))
         monkeypatch.setattr(dispatch, "backward_backend", lambda grad, *_: backward_backend(grad, "triton"))

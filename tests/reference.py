@@ -139,7 +139,7 @@ class Case:
         tolerance = TOLERANCES[got.dtype]
         for weight in (self.w1, self.w2):
             format = parse_format(getattr(weight, "format", "dense"))
-            if format.activations and (self.may_decline or self.backend.name not in ("torch", "streaming")):
+            if format.activations and (self.may_decline or self.backend.name not in ("torch", "cpu", "streaming")):
                 tolerance = max(tolerance, TOLERANCES_IN_8_BITS[format.kind])
         tail = FP8_TAIL if tolerance == TOLERANCES_IN_8_BITS["fp8"] and min(self.w2.shape[1:]) < 128 else 1
         assert_rows_close(got[rows], expected, tolerance * tail, sizes, 0.4 / tail if self.w2.shape[2] >= 32 else None)

@@ -19,6 +19,7 @@ class Backend(NamedTuple):
 
 BACKENDS = {
     "torch": Backend("reference"),
+    "cpu": Backend("cpu", "cpu", default_on="cpu"),
     "triton": Backend("triton"),
     "streaming": Backend(
         "cuda.streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True

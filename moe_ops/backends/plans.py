@@ -16,7 +16,10 @@ def choose_experts(call: ExpertsCall, saves: bool = False) -> Choice:
     """The back end of a whole call, which is the one that suits its first chunk."""
     if _is_empty(call):
         return Choice("torch", "no token picks an expert, so the result is zeros")
-    return choose(take_tokens(call, _chunks(call)[0]), saves)
+    first = take_tokens(call, _chunks(call)[0])
+    choice = choose(first, saves)
+    describe = getattr(load(choice.backend), "describe", None)
+    return choice._replace(reason=f"{choice.reason}; {describe(first)}") if describe else choice
 
 
 def plan_experts(call: ExpertsCall, saves: bool = False) -> Plan:

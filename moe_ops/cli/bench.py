@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..backends import cpu
 from ..backends.reference import activate
 from ..functional import explain
 from ..tuning import device_name
@@ -59,6 +60,9 @@ def bench(
         f"{shape.name}, {format}: {shape.experts} experts, top {shape.top_k}, {shape.hidden} x {shape.intermediate}, "
         f"{shape.activation}, on {device_name(torch.device(device))}"
     )
+    if device == "cpu":
+        kernel = cpu.unavailable() or cpu.describe_machine()
+        print(f"The CPU kernel: {kernel}. PyTorch reads memory at {timing.read_bandwidth() / 1e9:.0f} GB/s")
     print(f"PyTorch is torch._grouped_mm in {dense}" + ("" if has_baseline else ", which needs widths in eights"))
     print(f"{'tokens':>7}  {'back end':10}{'us':>12}{'TFLOP/s':>10}{'GB/s':>9}{'PyTorch us':>13}{'speed-up':>10}")
     rows = []

@@ -3,6 +3,7 @@
 import torch
 
 from .. import __version__, tuning
+from ..backends import cpu
 from ..backends.choose import availability
 
 
@@ -15,6 +16,10 @@ def info() -> None:
         print("No GPU: the operators run on the CPU")
     print("Back ends:")
     for backend, reason in availability().items():
-        print(f"  {backend:10} {'works' if reason is None else f'unavailable: {reason}'}")
+        if reason is not None:
+            state = f"unavailable: {reason}"
+        else:
+            state = f"works: {cpu.describe_machine()}" if backend == "cpu" else "works"
+        print(f"  {backend:10} {state}")
     for name in sorted({gpu.name for gpu in devices}):
         print(f"Tuning: {sum(map(len, tuning.settings(name)))} choices in {tuning.path_for(name)}")

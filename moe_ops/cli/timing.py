@@ -8,6 +8,7 @@ memory and not from L2.
 import itertools
 import statistics
 import time
+import timeit
 from typing import Any
 
 import torch
@@ -73,6 +74,12 @@ def time_us(calls: list[Implementation], batches: list[Batch], in_graph: bool = 
             torch.cuda.synchronize()
         times.append((time.perf_counter() - began) * 1e6)
     return statistics.median(times[1:]) / len(batches)
+
+
+def read_bandwidth() -> float:
+    """The bytes a second at which torch's threads sum a tensor in host memory that is too large for the caches."""
+    memory = torch.ones(1 << 27)
+    return memory.nbytes / min(timeit.repeat(memory.sum, number=1, repeat=5))
 
 
 def measure(

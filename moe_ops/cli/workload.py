@@ -136,7 +136,8 @@ class Workload:
         return x.to(self.dtype), top.values.softmax(-1), ids.int()
 
     def batches(self, tokens: int, routing: str = "skewed") -> list[Batch]:
-        count = 1 if self.device != "cuda" else 16 if tokens <= 64 else 4
+        few, fewer = (64, 4) if self.device == "cuda" else (4, 1)  # a large batch reads more than any cache holds
+        count = 16 if tokens <= few else fewer
         return [self.batch(tokens, seed, routing) for seed in range(count)]
 
     def reference(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:

@@ -25,10 +25,11 @@ CPU = Backend("auto", "cpu")
 FP64 = torch.float64
 
 
-@pytest.fixture(params=["torch", "triton", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["torch", "cpu", "triton", pytest.param("auto", marks=pytest.mark.gpu)])
 def trainer(request):
     """On a GPU, "auto" is a CUDA forward, and on Hopper CUDA for the weights' gradients."""
-    return Backend(request.param, "cuda" if torch.cuda.is_available() and request.param != "torch" else "cpu")
+    on_gpu = torch.cuda.is_available() and request.param not in ("torch", "cpu")
+    return Backend(request.param, "cuda" if on_gpu else "cpu")
 
 
 def trainable(case):
@@ -172,7 +173,7 @@ def test_gradients_at_each_tile_height(format, tokens):
 def test_frozen_quantised_weights_pass_gradients_on(trainer, format):
     dtype = FP16 if len(format) % 2 else BF16
     case = make_case(trainer, format, dtype, tokens=3, experts=2, hidden=160, intermediate=96)
-    rounds_inputs = trainer.name != "torch" and format.endswith(("-static", "-tensor", "-token", "-group"))
+    rounds_inputs = trainer.name not in ("torch", "cpu") and format.endswith(("-static", "-tensor", "-token", "-group"))
     assert list(check(case, tolerance=0.25 if rounds_inputs else None)) == ["x", "weights"]
 
 

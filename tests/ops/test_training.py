@@ -89,7 +89,8 @@ def test_activation_checkpointing(device, mode):
 
     if mode == "compiled":
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(step(function, layer, x), step(layer, layer, x))
+    # The reentrant form first runs without gradients, where the router is fused and rounds its last bit differently.
+    torch.testing.assert_close(step(function, layer, x), step(layer, layer, x), rtol=1e-4, atol=1e-4)
 
 
 def tiny_model(model_type):

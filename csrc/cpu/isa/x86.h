@@ -1,0 +1,27 @@
+// What AVX2 and AVX-512 do alike.
+#pragma once
+#include <immintrin.h>
+
+#include "../kernels/vectors.h"
+
+namespace moe::cpu {
+namespace {
+
+// Unpacks and adds, because hadd is slow on Zen.
+MOE_INLINE Quad sum_eight_lanes(__m256 a, __m256 b, __m256 c, __m256 d) {
+  const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+  const __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+  return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+}
+
+// 16 codes. Sign extension leaves a copy of the sign in the exponent's top bit, which must be set for NaN alone.
+// Adding one to the code flips that copy just where the seven bits below are all ones.
+MOE_INLINE __m256i e4m3_as_fp16(const char* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7);
+  const __m256i carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x0080));
+  return shifted ^ (carried & _mm256_set1_epi16(0x4000));
+}
+
+}  // namespace
+}  // namespace moe::cpu

@@ -1,0 +1,70 @@
+// What each instruction set provides. isa/*.cpp compile the same templates, from kernels/, around their own vectors.
+//
+// Sums are in float32. An output is computed by one thread, in an order that the main loop alone fixes.
+#pragma once
+#include "core/activations.h"
+#include "tensors.h"
+
+namespace moe::cpu {
+
+constexpr int kStep = 32;              // inputs that are decoded at once: 16 bytes of 4-bit codes
+constexpr int kTileN = 16;             // weight rows whose scales are staged together
+constexpr int kTransposedTileN = 256;  // wide, so that each k is a run of whole cache lines
+constexpr int kMaxTileM = 96;          // enough tokens to repay dequantising, and few enough to stay near L2
+
+enum class MainLoop {
+  kStreaming,   // few tokens: weights go from memory through registers
+  kFixedPoint,  // kStreaming for 4-bit weights, with bfloat16 inputs as 16-bit integers where that loses nothing
+  kBlocked,     // many tokens: weights are dequantised into a panel in L1, which all tokens reuse
+  kScalar,      // kBlocked with weights dequantised one by one, for any strides and any group size
+  kTransposed,  // dense weights whose N axis is the contiguous one
+};
+
+// What `pack` made of a row.
+struct PackedInput {
+  float scale;
+  bool is_fixed_point;
+};
+
+// out[m, n] = inputs[m].scale * dot(x[m], W[expert, first_n + n]) + bias[expert, first_n + n]
+struct Tile {
+  int64_t expert, first_n;
+  int n, m;
+  const float* x;  // from `pack`
+  int64_t x_stride;
+  const PackedInput* inputs;
+  float* out;
+  int64_t out_stride;
+  char* scratch;  // `tile_scratch_bytes`, on a cache line
+};
+
+constexpr int kTransposedSumsStride = kTransposedTileN + 16;  // keeps the tokens' sums in different sets of L1
+
+constexpr int64_t tile_scratch_bytes(MainLoop loop, int64_t k) {
+  if (loop == MainLoop::kTransposed) return kMaxTileM * kTransposedSumsStride * sizeof(float);
+  constexpr int kStagedBytes = 2 * sizeof(float) + 1;  // for each row and step: two scales, and the index of a table
+  return round_up(ceil_div(k, kStep) * kTileN * kStagedBytes, 64);
+}
+
+struct Kernels {
+  // Conversions of `count` values that are `stride` bytes apart.
+  void (*load)(const char* source, DType dtype, int64_t stride, int64_t count, float* values);
+  void (*store)(const float* values, int64_t count, char* target, DType dtype, int64_t stride);
+
+  // Puts a row of x * factor in the order in which the main loop decodes weights.
+  // Both rows have room for whole steps and one more, and may be the same.
+  PackedInput (*pack)(const Weight& weight, MainLoop loop, float* x, float factor, float* packed);
+  void (*multiply)(const Weight& weight, MainLoop loop, const Tile& tile);
+
+  // Reads and writes whole vectors, so both rows need kStep floats of slack.
+  void (*activate)(const Activation& activation, const float* h, int64_t width, float* out);
+  void (*add_scaled)(const float* values, float factor, int64_t count, float* total);
+
+  bool has_fixed_point;
+};
+
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+
+}  // namespace moe::cpu
