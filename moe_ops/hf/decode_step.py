@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from .attention import use_decode_attention
+from .layout import find_experts
 from .modules import SCALARS, has_global_hooks, is_observed, stand_in
 from .norms import fuse_norms
 from .static_cache import StaticMemory
@@ -52,7 +53,9 @@ def _describe(value: Any) -> Any:
 def check_model(model: Any, device: torch.device) -> None:
     if has_global_hooks() or any(is_observed(module) for module in model.modules() if module is not model):
         raise NotCapturable("a module has hooks, which a replay would not call")
-    if any(type(p) is not nn.Parameter or p.device != device for p in model.parameters()):
+    cached = [module for module in find_experts(model).values() if "cached" in module._modules]
+    on_host = {parameter for module in cached for parameter in module.parameters()}  # kernels read them from there
+    if any(type(p) is not nn.Parameter or p.device != device for p in model.parameters() if p not in on_host):
         raise NotCapturable(f"not all of the parameters are plain tensors on {device}")
     if model.config.is_encoder_decoder:
         raise NotCapturable("the model has an encoder")

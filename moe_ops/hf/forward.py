@@ -3,67 +3,56 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import activations
+from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8Experts
-from transformers.integrations.moe import _default_apply_gate
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ..contract import ops
 from ..functional import combine, sort_tokens, unwrap
+from .gates import fused_gate
+from .layout import projections, settle
 
 NAME = "moe_ops"
-
-_GATED = {
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Under expert parallelism, another rank's slot has the id `num_experts`, which the operators skip."""
-    gate = fused_gate(module)
-    if gate is None or getattr(module, "has_post_expert_norm", False):
+    options = expert_options(module)
+    if options is None:
         return _forward_in_parts(module, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
-    return forward_fused(module, hidden_states, top_k_index, top_k_weights, gate)
-
-
-def forward_fused(module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, options: dict[str, Any]) -> Tensor:
     up, down = projections(module)
-    w1, w2 = _weight(module, up, "w1", options), _weight(module, down, "w2", options)
+    w1 = _weight(module, up, "w1", options)
+    w2 = _weight(module, down, "w2", options)
     x = _as_input(hidden_states, w1)
-    return ops.fused_experts.default(x, w1, w2, weights, ids, **options).to(hidden_states.dtype)
+    return ops.fused_experts.default(x, w1, w2, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
 
-def projections(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def fused_gate(module: Any) -> dict[str, Any] | None:
-    """The options that make `fused_experts` compute the module's gate. That is any Python, so most are unknown."""
-    act_fn = getattr(module, "act_fn", None)
-    if not module.has_gate:
-        return {"activation": "relu2"} if type(act_fn) is activations.ReLUSquaredActivation else None
-    # Asked of the class: under torch.compile, getattr with a default finds no __func__ on a bound method.
-    gate = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
-    if gate is GptOssExperts._apply_gate:
-        return {"activation": "swigluoai", "swiglu_alpha": module.alpha, "swiglu_limit": module.limit}
-    if gate is FP8Experts._apply_gate:
-        if any(getattr(module, name, None) is not None for name in ("swiglu_alpha", "limit", "gate_softcap")):
-            return None
-    elif gate is not _default_apply_gate:
+def expert_options(module: Any) -> dict[str, Any] | None:
+    """The operators' options for an experts module, or None if no fused operator computes it."""
+    options = fused_gate(module)
+    if options is None or getattr(module, "has_post_expert_norm", False):
         return None
-    name = "silu" if act_fn is nn.functional.silu else _GATED.get(type(act_fn))
-    return None if name is None else {"activation": name}
+    if getattr(module, "weights_input", False):
+        options["apply_router_weight_on_input"] = True
+    if module.__dict__.get("batch_invariant"):
+        options["batch_invariant"] = True
+    return options
+
+
+def held_weight(module: Any, projection: str, name: str, options: dict[str, Any]) -> Any:
+    """Return a projection as [experts, outputs, inputs], and add its bias to `options`."""
+    weight = getattr(module, projection)
+    if module.has_bias:
+        options[f"{name}_bias"] = getattr(module, f"{projection}_bias")
+    if isinstance(weight, Tensor) and not isinstance(module, FP8Experts) and module.is_transposed:
+        settle(module, weight)
+        return weight.mT
+    return weight
 
 
 def _forward_in_parts(module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     up, down = projections(module)
-    first: dict[str, Any] = {}
-    second: dict[str, Any] = {}
+    first: dict[str, Any] = {"batch_invariant": module.__dict__.get("batch_invariant", False)}
+    second = first.copy()
     w1, w2 = _weight(module, up, "w", first), _weight(module, down, "w", second)
     order, places, offsets = sort_tokens(ids, len(w1))
     h = ops.grouped_mm.default(_as_input(hidden_states, w1), w1, offsets, order, top_k=ids.shape[1], **first)
@@ -82,15 +71,13 @@ def _as_input(x: Tensor, values: Tensor) -> Tensor:
 
 def _weight(module: Any, projection: str, name: str, options: dict[str, Any]) -> Tensor:
     """Return a projection's values, and add the operator arguments that describe them to `options`."""
-    weight = getattr(module, projection)
-    if module.has_bias:
-        options[f"{name}_bias"] = getattr(module, f"{projection}_bias")
+    weight = held_weight(module, projection, name, options)
     if not isinstance(weight, Tensor):
         return unwrap(name, weight, options)
     if isinstance(module, FP8Experts) and weight.element_size() == 1:
         _describe_fp8(module, projection, name, options)
         return weight.detach()
-    return weight.mT if module.is_transposed else weight
+    return weight
 
 
 def _describe_fp8(module: Any, projection: str, name: str, options: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from .blocks import fuse_blocks
 from .decode_step import DecodeStep, NotCapturable, check_model, fingerprint
 from .modules import SCALARS
 from .static_cache import can_mirror
@@ -33,6 +34,7 @@ def capture(model: Any, compile: bool = False) -> Any:
     base = base.get_base_model() if hasattr(base, "get_base_model") else base
     if not isinstance(base, GenerationMixin):
         raise TypeError(f"model must be a transformers model that can generate, but is a {type(model).__name__}")
+    fuse_blocks(base)  # for a model from transformers' own loader
     current = vars(base).get("generate")
     if not isinstance(current, _Generate):
         vars(base)["generate"] = _Generate(base, compile, current)

@@ -6,19 +6,19 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
-from .forward import forward_fused, fused_gate
+from .forward import experts_forward
+from .gates import fused_gate
 
 
 class RoutedExperts(Llama4TextExperts):
     has_gate, has_bias, is_transposed, is_concatenated = True, False, True, True
+    weights_input = True  # the router weight scales an expert's input, not its output
     _apply_gate = _default_apply_gate
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
-        gate = fused_gate(self)
-        if gate is None:
+        if fused_gate(self) is None:
             raise ValueError(f"fused_experts does not have Llama 4's activation, {self.act_fn}")
-        options = {**gate, "apply_router_weight_on_input": True}
-        return forward_fused(self, hidden_states, top_k_index, top_k_weights, options)
+        return experts_forward(self, hidden_states, top_k_index, top_k_weights)
 
 
 class RoutedMoe(Llama4TextMoe):

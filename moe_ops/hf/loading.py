@@ -18,8 +18,9 @@ from ..checkpoints import Checkpoint, Layer, expand, find_layers, find_quantized
 from ..checkpoints.files import HUB_OPTIONS, first
 from ..checkpoints.linear import Stored
 from .forward import NAME, projections
-from .layout import find_experts, lay_out, may_be_sharded
+from .layout import find_experts
 from .llama4 import route_llama4
+from .preparation import prepare
 from .quantizer import PackedConfig
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -62,8 +63,7 @@ def from_pretrained(source: str | os.PathLike[str], quantize: str | None = None,
         raise ValueError(f"{model_class.__name__} has no experts that take an experts_implementation")
     if is_packed:
         _load_experts(model, layers, quantize, kwargs.get("key_mapping"))
-    if not may_be_sharded():
-        lay_out(model)  # for Llama 4, whose experts became ours only after they were loaded
+    prepare(model)
     return (model, report) if wants_report else model
 
 

@@ -1,10 +1,14 @@
 """What a module's behaviour depends on, and ways to vary a module that leave its tensors and their names alone."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import _disable_current_modes
 
 SCALARS = (bool, int, float, str, type(None))
 
@@ -19,6 +23,21 @@ def stand_in(module: nn.Module) -> Any:
         _modules={name: None if child is None else stand_in(child) for name, child in module._modules.items()},
     )
     return copy
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """The plain values among a module's own attributes."""
+    items = vars(module).items()
+    return {
+        name: value for name, value in items if isinstance(value, SCALARS) and name[0] != "_" and name != "training"
+    }
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Real tensors on the CPU, whatever tracer, default device or autocast the caller is under."""
+    with _disable_current_modes(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+        yield
 
 
 def is_recorder(hook: Any) -> bool:
@@ -51,6 +70,10 @@ class Mixin(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new_mixed, self._mixed_from, self.__getstate__()
+
+
+def own_class(module: nn.Module) -> Any:
+    return module._mixed_from[1] if isinstance(module, Mixin) else type(module)
 
 
 @functools.cache

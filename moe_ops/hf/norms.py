@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from .modules import stand_in
+from .modules import probing, settings, stand_in
 
 
 class _Norm(nn.Module):
@@ -43,27 +43,27 @@ def fuse_norms(model: nn.Module) -> None:
     known: dict[str, type[_Norm] | None] = {}
     for parent in list(model.modules()):
         for name, module in parent.named_children():
-            floats = [value for value in vars(module).values() if isinstance(value, float)]
+            floats = [value for value in settings(module).values() if isinstance(value, float)]
             has_one_weight = list(module._parameters) == ["weight"] and getattr(module.weight, "ndim", 0) == 1
             if not has_one_weight or module._modules or module._buffers or len(floats) != 1:
                 continue
-            settings = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-            key = f"{id(type(module))} {module.weight.shape} {settings}"
+            key = f"{id(type(module))} {module.weight.shape} {settings(module)}"
             if key not in known:
                 known[key] = _recognise(module, floats[0])
             if norm := known[key]:
                 parent._modules[name] = norm(module.weight, floats[0])  # type: ignore[arg-type]
 
 
+@probing()
 def _recognise(module: nn.Module, eps: float) -> type[_Norm] | None:
     """Probe in bfloat16, where the place of a rounding shows, with rows from far below `eps` to far above."""
     if type(module).forward.__code__.co_argcount != 2:  # a gated norm has a second input
         return None
     generator = torch.Generator().manual_seed(0)
     width = len(module.weight)  # type: ignore[arg-type]
-    weight = torch.randn(width, generator=generator, device="cpu").bfloat16()
-    magnitudes = torch.logspace(-5, 3, 32, device="cpu")[:, None]
-    x = ((torch.randn(1, 32, width, generator=generator, device="cpu") + 1) * magnitudes).bfloat16()
+    weight = torch.randn(width, generator=generator).bfloat16()
+    magnitudes = torch.logspace(-5, 3, 32)[:, None]
+    x = ((torch.randn(1, 32, width, generator=generator) + 1) * magnitudes).bfloat16()
     probe = stand_in(module)
     probe._parameters["weight"] = weight
     try:
