@@ -14,12 +14,14 @@ from .functional import (
     sort_tokens,
 )
 from .nn import Experts, Linear, MoE
+from .offload import CachedExperts
 from .parallel import ExpertParallel, TensorParallel
 from .quant import QuantizedWeight, quantize
 from .warming import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
+    "CachedExperts",
     "ExpertParallel",
     "Experts",
     "Linear",

@@ -9,6 +9,7 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     Activation,
     Backend,
     BatchCounts,
+    CachedCall,
     ExpertsCall,
     Format,
     Formula,
@@ -19,13 +20,16 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     as_rows,
     bind_activation,
     bind_batched,
+    bind_cached,
     bind_experts,
     bind_grouped_mm,
     bind_linear,
     bind_moe,
     bind_route,
     bind_weight,
+    cached_tensors,
     cast_experts,
+    check_cached,
     check_combine,
     check_experts,
     check_grouped_mm,
@@ -48,6 +52,7 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     route_batches,
     route_shared,
     span_in_bytes,
+    with_tensors,
 )
 
 ops = operators  # torch.ops.moe

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from . import contract
-from .backends import gradients, plans
+from .backends import gradients, plans, waves
 from .backends.choose import backward_backend, general_backend
 from .backends.plan_cache import cached_plan, forget_plans  # noqa: F401 (tuning drops the plans that it has outdated)
 from .backends.plans import Plan
-from .contract import ExpertsCall, GemmCall, MoeCall
+from .contract import CachedCall, ExpertsCall, GemmCall, MoeCall
 
 
 def _new_like(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -26,6 +26,11 @@ def _plan_experts(call: ExpertsCall, saves: bool = False) -> Plan:
 
 def _plan_saving(call: ExpertsCall) -> Plan:
     return _plan_experts(call, saves=True)
+
+
+def _plan_cached(call: CachedCall) -> Plan:
+    contract.check_cached(call)
+    return waves.plan_cached(call)
 
 
 def _plan_moe(call: MoeCall) -> Plan:
@@ -102,6 +107,15 @@ def _batched_experts(*tensors: Any, **options: Any) -> Tensor:
     out = _new_like(tensors[0], call.dtype)
     plan(call, out.flatten(0, 1))
     return out
+
+
+def _cached_experts(x: Tensor, w1: list[Tensor], w2: list[Tensor], *tensors: Any, **options: Any) -> None:
+    call = contract.bind_cached(x, w1, w2, *tensors, **options)
+    topk_weights, topk_ids, cache, *others = tensors
+    form = len(w1), len(w2), len(cache)
+    plan = cached_plan(_plan_cached, call, (x, *w1, *w2, topk_weights, topk_ids, *cache, *others), options, form)
+    plan(call)
+    torch._C._increment_version((*cache, call.table, call.counters, call.out))
 
 
 def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:
@@ -181,6 +195,7 @@ contract.implement("fused_experts", _fused_experts)
 contract.implement("fused_experts.out", _fused_experts_out)
 contract.implement("fused_experts_", _fused_experts_in_place)
 contract.implement("batched_experts", _batched_experts)
+contract.implement("cached_experts", _cached_experts)
 contract.implement("fused_moe", _fused_moe)
 contract.implement("linear", _linear)
 contract.implement("route", _route)

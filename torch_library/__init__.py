@@ -2,10 +2,11 @@
 
 from .activations import ACTIVATIONS, Activation, Formula, bind_activation
 from .backends import BACKENDS, Backend
-from .calls import BatchCounts, ExpertsCall, GemmCall, MoeCall, Routing
+from .calls import BatchCounts, CachedCall, ExpertsCall, GemmCall, MoeCall, Routing
 from .checks import FLOATS, INDICES, as_rows, check_optional, check_tensor, check_tokens
 from .formats import ENCODINGS, Format, parse_format
 from .ops.batched_experts import bind_batched, route_batches
+from .ops.cached_experts import bind_cached, cached_tensors, check_cached, with_tensors
 from .ops.combine import check_combine
 from .ops.convert_wna16 import new_wna16
 from .ops.fused_experts import bind_experts, cast_experts, check_experts, check_out, check_overlap, span_in_bytes
@@ -26,6 +27,7 @@ __all__ = [
     "Activation",
     "Backend",
     "BatchCounts",
+    "CachedCall",
     "ExpertsCall",
     "Format",
     "Formula",
@@ -36,13 +38,16 @@ __all__ = [
     "as_rows",
     "bind_activation",
     "bind_batched",
+    "bind_cached",
     "bind_experts",
     "bind_grouped_mm",
     "bind_linear",
     "bind_moe",
     "bind_route",
     "bind_weight",
+    "cached_tensors",
     "cast_experts",
+    "check_cached",
     "check_combine",
     "check_experts",
     "check_grouped_mm",
@@ -65,4 +70,5 @@ __all__ = [
     "route_batches",
     "route_shared",
     "span_in_bytes",
+    "with_tensors",
 ]

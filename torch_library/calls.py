@@ -151,3 +151,17 @@ class MoeCall(NamedTuple):
             activation=self.shared_activation,
             weight_on_input=False,
         )
+
+
+class CachedCall(NamedTuple):
+    """The arguments of `cached_experts`."""
+
+    experts: ExpertsCall  # with every expert's weights
+    cache: list[Tensor]
+    table: Tensor
+    counters: Tensor
+    out: Tensor
+
+    @property
+    def capacity(self) -> int:
+        return self.cache[0].shape[0]

@@ -21,11 +21,15 @@ def plan_experts(call: ExpertsCall) -> Callable[..., None]:
 
 def _run_experts(call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
     x, top_k, wide = call.hidden_states, call.topk_ids.shape[1], sum_dtype(call.dtype)
-    order, _, offsets = sort_tokens(call.topk_ids, call.num_experts, call.expert_map)
+    # Sorted by global id, so that the order of a token's sum does not depend on where its experts are stored.
+    local = range(call.num_experts) if call.expert_map is None else call.expert_map.tolist()
+    kept = [id if 0 <= index < call.num_experts else -1 for id, index in enumerate(local)]
+    kept_map = None if call.expert_map is None else call.expert_map.new_tensor(kept)
+    order, _, offsets = sort_tokens(call.topk_ids, len(local), kept_map)
     tokens, weights = order.long() // top_k, call.topk_weights.flatten().to(wide)[order, None]
     total = torch.zeros(out.shape, dtype=wide, device=out.device)
-    first = lru_cache(1)(lambda expert: dequantized_linear(call.w1, expert, call.hidden_size, wide))
-    second = lru_cache(1)(lambda expert: dequantized_linear(call.w2, expert, call.intermediate_size, wide))
+    first = lru_cache(1)(lambda id: dequantized_linear(call.w1, local[id], call.hidden_size, wide))
+    second = lru_cache(1)(lambda id: dequantized_linear(call.w2, local[id], call.intermediate_size, wide))
     for rows, counts in _passes(offsets, call.batch_invariant):
         inputs = x.index_select(0, tokens[rows]).to(wide)
         h = _project_each(first, counts, inputs * weights[rows] if call.weight_on_input else inputs)
