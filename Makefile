@@ -20,12 +20,12 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter-out %.py,$(shell find csrc -type f))
+	$(BIN)/clang-format --dry-run --Werror $(filter-out %.py %.txt,$(shell find csrc -type f))
 
 install: $(BUILT)
 
 clean:
-	rm -rf $(VENV)/built-* build dist *.egg-info moe_ops/_C*.so moe_ops/_build_error.txt
+	rm -rf $(VENV)/built-* build dist *.egg-info moe_ops/*.so moe_ops/_build_error.txt
 
 # A CUDA build of torch brings the Triton that it wants. With a CPU build, the tests need one to interpret.
 $(VENV)/ready: requirements-dev.txt

@@ -1,9 +1,10 @@
-"""Builds the CUDA extension, `moe_ops._C`, with CMake. It needs neither torch nor a GPU.
+"""Builds `moe_ops._C` (the planner and the CUDA kernels) and `moe_ops._cpu` with CMake. Neither needs torch or a GPU.
 
-A build that fails still installs: Triton then serves, and its warning quotes `moe_ops/_build_error.txt`.
+A build that fails still installs. Triton then serves the GPU, and its warning quotes `moe_ops/_build_error.txt`.
 
     MOE_OPS_REQUIRE_CUDA=1       fail instead
-    MOE_OPS_SKIP_CUDA=1          do not try
+    MOE_OPS_SKIP_CUDA=1          leave the CUDA kernels out
+    MOE_OPS_STRICT_BUILD=1       count a register spill in the Hopper kernels as a failure, as CI does
     MOE_OPS_ARCHITECTURES=90a    build for these GPUs only, separated by semicolons
     CUDACXX, CUDA_HOME           which nvcc to use; without one of CUDA 12 or later, it comes from pip
 """
@@ -56,6 +57,15 @@ def compiler_settings() -> dict[str, str]:
     raise RuntimeError(f"nvcc was not found: install a CUDA toolkit, or pip install '{NVCC_FROM_PIP}'")
 
 
+def cuda_settings() -> dict[str, str]:
+    return {
+        **compiler_settings(),
+        "MOE_CUDA": "ON",
+        "MOE_ARCHITECTURES": os.environ.get("MOE_OPS_ARCHITECTURES", "75;80;90a"),
+        "MOE_STRICT": "ON" if os.environ.get("MOE_OPS_STRICT_BUILD") == "1" else "OFF",
+    }
+
+
 def cmake(*arguments: str) -> None:
     done = subprocess.run(["cmake", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, flush=True)
@@ -67,41 +77,50 @@ def cmake(*arguments: str) -> None:
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
-        # The base class would copy an editable install's library to the source; here CMake writes it there.
-        library = Path(self.get_ext_fullpath("moe_ops._C")).resolve()
-        record = library.with_name("_build_error.txt")
-        library.parent.mkdir(parents=True, exist_ok=True)
-        library.unlink(missing_ok=True)
-        record.unlink(missing_ok=True)
-        try:
-            self.build_library(library.parent)
-        except (ImportError, OSError, RuntimeError) as error:
-            if IS_REQUIRED:
-                raise SystemExit(f"The CUDA extension is required, but {error}") from None
-            record.write_text(f"{error}\n")
-            print(f"warning: installing moe_ops without its CUDA extension: {error}", file=sys.stderr)
+        # The base class would copy an editable install's libraries to the source; here CMake writes them there.
+        libraries = [Path(self.get_ext_fullpath(extension.name)).resolve() for extension in self.extensions]
+        folder = libraries[0].parent
+        record = folder / "_build_error.txt"
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (*libraries, record):
+            path.unlink(missing_ok=True)
 
-    def build_library(self, folder: Path) -> None:
-        if reason := reason_to_skip():
+        def attempt(target: str, lost: str, uses_cuda: bool = False) -> str | None:
+            """Builds a target, or says why it could not."""
+            try:
+                self.build_target(target, folder, uses_cuda)
+            except (ImportError, OSError, RuntimeError) as error:
+                if IS_REQUIRED:
+                    raise SystemExit(f"moe_ops requires {lost} here, but {error}") from None
+                print(f"warning: installing moe_ops without {lost}: {error}", file=sys.stderr)
+                return str(error)
+            return None
+
+        if cause := attempt("_C", "its CUDA kernels", uses_cuda=True):
+            record.write_text(f"{cause}\n")
+            attempt("_C", "its planner")
+        attempt("_cpu", "its CPU kernel")
+
+    def build_target(self, target: str, folder: Path, uses_cuda: bool) -> None:
+        if uses_cuda and (reason := reason_to_skip()):
             raise RuntimeError(reason)
         import pybind11
 
         settings = {
-            **compiler_settings(),
+            **(cuda_settings() if uses_cuda else {}),
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": folder,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            "MOE_ARCHITECTURES": os.environ.get("MOE_OPS_ARCHITECTURES", "75;80;90a"),
         }
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         # Fresh, because a cache would name the tools of an isolated environment that pip has since deleted.
         cmake("--fresh", "-G", "Ninja", "-S", str(Path(__file__).parent), "-B", self.build_temp, *definitions)
-        cmake("--build", self.build_temp, "--target", "_C")
+        cmake("--build", self.build_temp, "--target", target)
 
 
 setup(
-    ext_modules=[Extension("moe_ops._C", sources=[], optional=True)],
+    ext_modules=[Extension(f"moe_ops.{name}", sources=[], optional=True) for name in ("_C", "_cpu")],
     cmdclass={"build_ext": BuildWithCMake},
     setup_requires=[] if reason_to_skip() or installed_nvcc() else [NVCC_FROM_PIP],
 )

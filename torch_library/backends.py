@@ -9,7 +9,7 @@ from .checks import check_choice
 
 
 class Backend(NamedTuple):
-    module: str  # within moe_ops.backends
+    module: str  # within moe_ops.backends, or an object there as module:name
     device: str | None = None  # the one type of device that it runs on
     default_on: str | None = None  # the type of device on which "auto" takes it, unless it declines
     saves_preactivations: bool = True  # which a call that needs gradients asks for
@@ -22,9 +22,9 @@ BACKENDS = {
     "cpu": Backend("cpu", "cpu", default_on="cpu"),
     "triton": Backend("triton"),
     "streaming": Backend(
-        "cuda.streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True
+        "cuda:streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True
     ),
-    "hopper": Backend("cuda.hopper", "cuda", masked_layout=True),
+    "hopper": Backend("cuda:hopper", "cuda", masked_layout=True),
 }
 
 

@@ -22,6 +22,16 @@ enum class RowLayout {
 // What the router's weight of a pair multiplies. On the input, it leaves the bias out.
 enum class RouterWeight { kNone, kOnInput, kOnOutput };
 
+// The arguments of `route`.
+struct RoutingRule {
+  int top_k;
+  bool is_softmax;  // or else sigmoid
+  bool renormalize;
+  int num_groups;
+  int top_groups;
+  float scale;
+};
+
 // What a GEMM needs of the kernel before it, which may still run (see cuda/common/launch.cuh).
 enum class Dependency {
   kEverything,     // the routing too, or the weights

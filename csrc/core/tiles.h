@@ -18,6 +18,22 @@ struct alignas(16) ExpertRows {
   int count;
 };
 
+namespace router {
+
+constexpr int kSplitK = 1024;  // the part of K that a block takes
+constexpr int kSmallBlockM = 16;
+constexpr int kSmallBlockN = 8;
+constexpr int kLargeBlock = 32;    // on both sides
+constexpr int kMaxColumns = 1024;  // experts and the shared gate: the top-k has a thread for each
+constexpr int kMaxTopK = 32;
+constexpr int kMaxGroups = 32;
+
+struct Config {
+  bool has_large_tiles;
+};
+
+}  // namespace router
+
 namespace gemv {
 
 constexpr int kTileBytes = 256;  // of each weight row, which a warp has in flight

@@ -133,6 +133,30 @@ struct Prepared {
   Scales scales;
 };
 
+struct Router {
+  DType dtype;
+  int tokens;
+  int experts;
+  int k;
+  const char* x;
+  const char* weight;     // [experts, K]
+  const char* gate;       // [K], of a shared expert, or null
+  float* partial_logits;  // [splits, tokens, columns]
+
+  MOE_HOST_DEVICE int num_columns() const { return experts + (gate != nullptr); }
+};
+
+struct Selection {
+  RoutingRule rule;
+  Floats router_bias;
+  Floats selection_bias;
+  DType logits_dtype;
+  void* logits;
+  float* weights;
+  int* ids;
+  float* gates;  // the shared expert's weight for each token
+};
+
 // out[token] = the sum of the token's rows of y.
 struct Combine {
   Floats y;
@@ -158,6 +182,9 @@ struct Wgrad {
 };
 
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
+
+void router_gemm(const Router& router, const router::Config& config, Stream stream);
+void select_top_k(const Router& router, const Selection& selection, Stream stream);  // right after `router_gemm`
 
 // `block_counts` is scratch for [kMaxSortBlocks, experts].
 void sort_pairs(const TopK& topk, const TileTable& table, int* block_counts, Stream stream);

@@ -115,6 +115,45 @@ void launch_gemm(const GemmPlan& plan, Gemm gemm, const Routing& routing, bool f
   }
 }
 
+// `after_first` launches what is to run beside the first kernel.
+template <class Launch>
+void launch_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& arguments, const Context& context,
+                    Launch after_first) {
+  const Stream stream = context.stream;
+  Routing routing{table_of(plan.table, plan.up.problem.rows, context), arguments.topk, arguments.masked};
+  const bool has_table = plan.table.source != TableSource::kNone;
+  if (plan.table.source == TableSource::kSort)
+    sort_pairs(routing.topk, routing.table, context.at<int>(plan.table.block_counts), stream);
+  if (plan.table.source == TableSource::kCounts) list_masked_tiles(routing.masked, routing.table, stream);
+  if (has_table) after_first();
+
+  char* hidden = context.at(plan.hidden);
+  char* results = plan.has_combine ? context.at(plan.results) : arguments.out;
+  Gemm up = gemm_of(plan.up, arguments.w1, arguments.x, hidden, context);
+  Gemm down = gemm_of(plan.down, arguments.w2, hidden, results, context);
+  up.epilogue.saved = arguments.saved;
+  if (!plan.down.input.has_kernel) up.epilogue.output_scales = down.input_scales;
+  if (down.epilogue.combines) down.epilogue.addend = arguments.addend;
+  launch_gemm(plan.up, up, routing, true, context);
+  if (has_table) ++routing.table.work_counters;
+  else after_first();
+  launch_gemm(plan.down, down, routing, false, context);
+
+  if (plan.has_combine) {
+    const Combine sum{
+        .y = {results, down.dtype},
+        .columns = down.w.n,
+        .pair_to_row = routing.table.pair_to_row,
+        .is_weighted = plan.combine_is_weighted,
+        .discards = plan.down.hopper.keeps_output,
+        .addend = arguments.addend,
+        .out = arguments.out,
+    };
+    combine(sum, routing.topk, stream);
+  }
+  if (arguments.clears_padding) clear_padding(routing.masked, down.w.n, arguments.out, stream);
+}
+
 }  // namespace
 
 void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, const Context& context) {
@@ -131,36 +170,42 @@ void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, 
 }
 
 void run_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& arguments, const Context& context) {
-  const Stream stream = context.stream;
-  Routing routing{table_of(plan.table, plan.up.problem.rows, context), arguments.topk, arguments.masked};
-  if (plan.table.source == TableSource::kSort)
-    sort_pairs(routing.topk, routing.table, context.at<int>(plan.table.block_counts), stream);
-  if (plan.table.source == TableSource::kCounts) list_masked_tiles(routing.masked, routing.table, stream);
+  launch_experts(plan, arguments, context, [] {});
+}
 
-  char* hidden = context.at(plan.hidden);
-  char* results = plan.has_combine ? context.at(plan.results) : arguments.out;
-  Gemm up = gemm_of(plan.up, arguments.w1, arguments.x, hidden, context);
-  Gemm down = gemm_of(plan.down, arguments.w2, hidden, results, context);
-  up.epilogue.saved = arguments.saved;
-  if (!plan.down.input.has_kernel) up.epilogue.output_scales = down.input_scales;
-  if (down.epilogue.combines) down.epilogue.addend = arguments.addend;
-  launch_gemm(plan.up, up, routing, true, context);
-  if (routing.table.work_counters) ++routing.table.work_counters;
-  launch_gemm(plan.down, down, routing, false, context);
+void run_moe(const plan::MoePlan& plan, const MoeArguments& arguments, const Context& context) {
+  ExpertsArguments experts = arguments.experts;
+  const Router router{
+      .dtype = plan.router.dtype,
+      .tokens = experts.topk.tokens,
+      .experts = plan.router.experts,
+      .k = plan.experts.up.problem.w.k,
+      .x = experts.x,
+      .weight = arguments.router,
+      .gate = arguments.shared_gate,
+      .partial_logits = context.at<float>(plan.partial_logits),
+  };
+  const Selection selection{
+      .rule = plan.router.rule,
+      .router_bias = {arguments.router_bias, plan.router.bias_dtype},
+      .selection_bias = {arguments.selection_bias, plan.router.selection_bias_dtype},
+      .logits_dtype = plan.router.logits_dtype,
+      .logits = arguments.logits,
+      .weights = static_cast<float*>(const_cast<void*>(experts.topk.weights.data)),
+      .ids = const_cast<int*>(experts.topk.ids),
+      .gates = plan.router.has_gate ? context.at<float>(plan.shared->gates) : nullptr,
+  };
+  router_gemm(router, plan.router_config, context.stream);
+  select_top_k(router, selection, context.stream);
+  if (!plan.shared) return run_experts(plan.experts, experts, context);
 
-  if (plan.has_combine) {
-    const Combine sum{
-        .y = {results, down.dtype},
-        .columns = down.w.n,
-        .pair_to_row = routing.table.pair_to_row,
-        .is_weighted = plan.combine_is_weighted,
-        .discards = plan.down.hopper.keeps_output,
-        .addend = arguments.addend,
-        .out = arguments.out,
-    };
-    combine(sum, routing.topk, stream);
-  }
-  if (arguments.clears_padding) clear_padding(routing.masked, down.w.n, arguments.out, stream);
+  char* hidden = context.at(plan.shared->hidden);
+  char* result = context.at(plan.shared->result);
+  experts.addend = {result, selection.gates};
+  run_gemm(plan.shared->up, {.x = experts.x, .w = arguments.shared_w1, .out = hidden}, context);
+  // The routed experts' first kernel lets the next one start only when the shared up GEMM has ended.
+  launch_experts(plan.experts, experts, context,
+                 [&] { run_gemm(plan.shared->down, {.x = hidden, .w = arguments.shared_w2, .out = result}, context); });
 }
 
 }  // namespace moe

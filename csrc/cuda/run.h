@@ -35,6 +35,18 @@ struct ExpertsArguments {
   char* out;
 };
 
+struct MoeArguments {
+  ExpertsArguments experts;  // whose ids and weights are written first
+  const char* router;
+  const char* router_bias;
+  const char* selection_bias;
+  WeightData shared_w1;
+  WeightData shared_w2;
+  const char* shared_gate;
+  char* logits;
+};
+
+void run_moe(const plan::MoePlan& plan, const MoeArguments& arguments, const Context& context);
 void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, const Context& context);
 void run_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& arguments, const Context& context);
 

@@ -32,8 +32,8 @@ bool dense_repays_hopper(const GemmProblem& problem, const Target& target) {
 
 template <class Problem>
 Choice choose_family(const Problem& problem, bool is_worth_hopper, const Target& target) {
-  const Reason no_streaming = declines(Family::kStreaming, problem, target.device);
-  const Reason no_hopper = declines(Family::kHopper, problem, target.device);
+  const Reason no_streaming = declines(Family::kStreaming, problem, target);
+  const Reason no_hopper = declines(Family::kHopper, problem, target);
   if (no_streaming && no_hopper) {
     const bool is_one_cause = no_streaming == no_hopper;
     return {Family::kTriton,

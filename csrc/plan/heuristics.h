@@ -76,6 +76,15 @@ struct Heuristics {
   double dense_streaming_waves = 0.3;
   // What a Hopper tile costs before its first token, counted in tokens.
   double dense_tile_overhead = 40;
+
+  // The whole layer.
+
+  // Up to these tokens our router and top-k serve, and beyond them cuBLAS and `route`.
+  int fused_router_tokens = 128;
+  // Past these blocks for each SM, the router's small tiles would read their operands from L2 too often.
+  double router_blocks_per_sm = 4;
+  // Up to these tokens a shared expert takes the streaming kernels, which run beside the routed experts' kernels.
+  int shared_streaming_tokens = 64;
 };
 
 }  // namespace moe::plan

@@ -4,6 +4,8 @@
 
 namespace moe::plan {
 
+constexpr size_t kValueBytes = 2;  // of an activation
+
 // streaming.cpp
 bool prefers_gemv(const ExpertsProblem& problem, const Target& target);
 gemv::Config configure_gemv(const GemmProblem& problem, const Target& target);

@@ -61,18 +61,18 @@ Reason weight_problem(const WeightSpec& w) {
   return reason ? reason : layout_problem(w);
 }
 
-Reason declines(Family family, const GemmProblem& problem, const Device& device) {
+Reason declines(Family family, const GemmProblem& problem, const Target& target) {
   const WeightSpec& w = problem.w;
-  if (Reason reason = family_problem(family, problem.dtype, problem.batch_invariant, device)) return reason;
+  if (Reason reason = family_problem(family, problem.dtype, problem.batch_invariant, target.device)) return reason;
   if (Reason reason = size_problem(w.num_experts, w.n, w.k, int64_t(problem.rows.tokens) * w.k)) return reason;
   if (Reason reason = weight_problem(w)) return "the weight " + *reason;
   return {};
 }
 
-Reason declines(Family family, const ExpertsProblem& problem, const Device& device) {
+Reason declines(Family family, const ExpertsProblem& problem, const Target& target) {
   const WeightSpec& w1 = problem.w1;
   const WeightSpec& w2 = problem.w2;
-  if (Reason reason = family_problem(family, problem.dtype, problem.batch_invariant, device)) return reason;
+  if (Reason reason = family_problem(family, problem.dtype, problem.batch_invariant, target.device)) return reason;
   if (Reason reason = size_problem(w1.num_experts, w1.k, w2.k, int64_t(problem.rows.tokens) * w1.k)) return reason;
   if (Reason reason = weight_problem(w1)) return "w1 " + *reason;
   if (Reason reason = weight_problem(w2)) return "w2 " + *reason;

@@ -13,8 +13,6 @@
 namespace moe::plan {
 namespace {
 
-constexpr size_t kValueBytes = 2;
-
 TableSource table_source(const Rows& rows) {
   if (rows.layout == RowLayout::kDense) return TableSource::kNone;
   if (rows.layout == RowLayout::kMasked) return TableSource::kCounts;

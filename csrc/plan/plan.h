@@ -70,6 +70,30 @@ struct ExpertsProblem {
   bool saves;  // pre-activations, for a backward pass
 };
 
+struct RouterProblem {
+  int experts;
+  bool has_gate;  // for the shared expert
+  RoutingRule rule;
+  DType dtype;
+  DType logits_dtype;
+  DType bias_dtype;
+  DType selection_bias_dtype;
+
+  int num_columns() const { return experts + has_gate; }
+};
+
+struct SharedExpert {
+  WeightSpec w1;
+  WeightSpec w2;
+  Activation activation;
+};
+
+struct MoeProblem {
+  RouterProblem router;
+  ExpertsProblem experts;
+  std::optional<SharedExpert> shared;
+};
+
 // Choices
 
 enum class Family { kTriton, kStreaming, kHopper };  // the back ends; kStreaming includes the GEMV kernel
@@ -81,8 +105,9 @@ struct Choice {
 
 using Reason = std::optional<std::string>;
 
-Reason declines(Family family, const GemmProblem& problem, const Device& device);
-Reason declines(Family family, const ExpertsProblem& problem, const Device& device);
+Reason declines(Family family, const GemmProblem& problem, const Target& target);
+Reason declines(Family family, const ExpertsProblem& problem, const Target& target);
+Reason declines(Family family, const MoeProblem& problem, const Target& target);
 Reason weight_problem(const WeightSpec& w);
 
 Choice choose(const GemmProblem& problem, const Target& target);
@@ -160,6 +185,23 @@ struct ExpertsPlan {
   bool combine_is_weighted;
 };
 
+struct SharedPlan {
+  SingleGemmPlan up;
+  SingleGemmPlan down;
+  Buffer hidden;
+  Buffer result;
+  Buffer gates;
+};
+
+struct MoePlan {
+  RouterProblem router;
+  router::Config router_config;
+  Buffer partial_logits;
+  ExpertsPlan experts;
+  std::optional<SharedPlan> shared;
+};
+
+MoePlan plan_moe(Family family, const MoeProblem& problem, const Target& target, Workspace& workspace);
 SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target& target, Workspace& workspace);
 ExpertsPlan plan_experts(Family family, const ExpertsProblem& problem, const Target& target, Workspace& workspace);
 

@@ -11,8 +11,8 @@ Context context_of(const Planned<Plan>& plan, uintptr_t workspace, uintptr_t str
   return {reinterpret_cast<char*>(workspace), {reinterpret_cast<cudaStream_t>(stream), plan.uses_pdl}};
 }
 
-void launch_gemm(const Planned<plan::SingleGemmPlan>& plan, py::handle call, py::handle out, uintptr_t workspace,
-                 uintptr_t stream) {
+void launch_gemm(const Planned<plan::SingleGemmPlan>& plan, py::handle call, py::handle out, py::handle,
+                 uintptr_t workspace, uintptr_t stream) {
   const GemmArguments arguments{
       .x = address_of(MOE_ATTRIBUTE(call, "x")),
       .w = read_weight_data(MOE_ATTRIBUTE(call, "weight")),
@@ -62,6 +62,23 @@ void launch_experts(const Planned<plan::ExpertsPlan>& plan, py::handle call, py:
   run_experts(plan, arguments, context_of(plan, workspace, stream));
 }
 
+void launch_moe(const Planned<plan::MoePlan>& plan, py::handle call, py::handle out, py::handle logits,
+                uintptr_t workspace, uintptr_t stream) {
+  MoeArguments arguments{
+      .experts = read_arguments(plan.experts, MOE_ATTRIBUTE(call, "experts"), out),
+      .router = address_of(MOE_ATTRIBUTE(call, "router")),
+      .router_bias = address_of(MOE_ATTRIBUTE(call, "router_bias")),
+      .selection_bias = address_of(MOE_ATTRIBUTE(call, "selection_bias")),
+      .logits = address_of(logits),
+  };
+  if (plan.shared) {
+    arguments.shared_w1 = read_weight_data(MOE_ATTRIBUTE(call, "shared_w1"));
+    arguments.shared_w2 = read_weight_data(MOE_ATTRIBUTE(call, "shared_w2"));
+    arguments.shared_gate = address_of(MOE_ATTRIBUTE(call, "shared_gate"));
+  }
+  run_moe(plan, arguments, context_of(plan, workspace, stream));
+}
+
 void launch_wgrad(py::handle a, py::handle b, py::handle offsets, py::handle order, int top_k, bool transposes,
                   py::handle work_counter, py::handle out, int num_sms, uintptr_t stream) {
   const Wgrad wgrad{
@@ -84,11 +101,12 @@ void launch_wgrad(py::handle a, py::handle b, py::handle offsets, py::handle ord
 
 }  // namespace
 
-void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts) {
+void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts, MoeClass& moe) {
   module.attr("has_hopper_kernels") = bool(MOE_HOPPER);
   module.def("compiled_architecture", &compiled_architecture);
   gemm.def("run", &launch_gemm);
   experts.def("run", &launch_experts);
+  moe.def("run", &launch_moe);
   module.def("wgrad", &launch_wgrad, py::kw_only(), py::arg("a"), py::arg("b"), py::arg("offsets"), py::arg("order"),
              py::arg("top_k"), py::arg("transposes"), py::arg("work_counter"), py::arg("out"), py::arg("num_sms"),
              py::arg("stream"));

@@ -53,6 +53,37 @@ ExpertsProblem read_experts(py::handle call, bool saves) {
   };
 }
 
+RoutingRule read_rule(py::handle routing) {
+  const auto scoring = routing.attr("scoring").cast<std::string>();
+  if (scoring != "softmax" && scoring != "sigmoid") throw std::invalid_argument("the top-k kernel has no " + scoring);
+  return {
+      .top_k = routing.attr("top_k").cast<int>(),
+      .is_softmax = scoring == "softmax",
+      .renormalize = routing.attr("renormalize").cast<bool>(),
+      .num_groups = routing.attr("num_groups").cast<int>(),
+      .top_groups = routing.attr("top_groups").cast<int>(),
+      .scale = routing.attr("scale").cast<float>(),
+  };
+}
+
+MoeProblem read_moe(py::handle call) {
+  MoeProblem problem{.experts = read_experts(call.attr("experts"), false)};
+  problem.router = {
+      .experts = int(size_of(call.attr("router"), 0)),
+      .has_gate = !call.attr("shared_gate").is_none(),
+      .rule = read_rule(call.attr("routing")),
+      .dtype = dtype_of(call.attr("router")),
+      .logits_dtype = dtype_named(call.attr("logits_dtype")),
+      .bias_dtype = dtype_of(call.attr("router_bias")),
+      .selection_bias_dtype = dtype_of(call.attr("selection_bias")),
+  };
+  if (call.attr("shared_w1").is_none()) return problem;
+  const Activation activation = read_activation(call.attr("shared_activation"));
+  const WeightSpec w1 = read_weight_spec(call.attr("shared_w1"), problem.experts.w1.k);
+  problem.shared = {w1, read_weight_spec(call.attr("shared_w2"), activation.is_gated ? w1.n / 2 : w1.n), activation};
+  return problem;
+}
+
 void bind_enums(py::module_& module) {
   py::enum_<Family>(module, "Family")
       .value("triton", Family::kTriton)
@@ -81,7 +112,7 @@ void bind_target(py::module_& module) {
       .MOE_FIELD(Device, architecture)
       .MOE_FIELD(Device, num_sms)
       .MOE_FIELD(Device, shared_bytes)
-      .MOE_FIELD(Device, has_hopper_kernels);
+      .def_readwrite("has_hopper_kernels", &Device::has_hopper_kernels);
 
 #define MOE_TUNED(name) def_readwrite(#name, &Heuristics::name)
   py::class_<Heuristics>(module, "Heuristics")
@@ -118,7 +149,10 @@ void bind_target(py::module_& module) {
       .MOE_TUNED(dense_warps_per_sm)
       .MOE_TUNED(dense_streaming_tokens)
       .MOE_TUNED(dense_streaming_waves)
-      .MOE_TUNED(dense_tile_overhead);
+      .MOE_TUNED(dense_tile_overhead)
+      .MOE_TUNED(fused_router_tokens)
+      .MOE_TUNED(router_blocks_per_sm)
+      .MOE_TUNED(shared_streaming_tokens);
 #undef MOE_TUNED
 
   py::class_<Target>(module, "Target")
@@ -128,6 +162,7 @@ void bind_target(py::module_& module) {
 }
 
 void bind_configs(py::module_& module) {
+  py::class_<router::Config>(module, "RouterConfig").MOE_FIELD(router::Config, has_large_tiles);
   py::class_<gemv::Config>(module, "GemvConfig").MOE_FIELD(gemv::Config, k_per_split);
   py::class_<streaming::Config>(module, "StreamingConfig")
       .MOE_FIELD(streaming::Config, warps_n)
@@ -164,16 +199,15 @@ void bind_configs(py::module_& module) {
 // `declines`, `choose` and `plan`, for one kind of problem.
 template <class Problem, class Plan>
 void bind_planning(py::module_& module, Plan (*make)(Family, const Problem&, const Target&, Workspace&)) {
-  module.def("declines", [](Family family, const Problem& problem, const Target& target) {
-    return declines(family, problem, target.device);
-  });
-  module.def("choose", [](const Problem& problem, const Target& target) {
-    const Choice choice = choose(problem, target);
-    return std::pair(choice.family, choice.reason);
-  });
+  module.def("declines", py::overload_cast<Family, const Problem&, const Target&>(&declines));
+  if constexpr (!std::is_same_v<Problem, MoeProblem>)  // a layer's family is that of its routed experts
+    module.def("choose", [](const Problem& problem, const Target& target) {
+      const Choice choice = choose(problem, target);
+      return std::pair(choice.family, choice.reason);
+    });
   module.def("plan", [make](Family family, const Problem& problem, const Target& target) {
     if (family == Family::kTriton) throw std::invalid_argument("Triton's kernels are not planned here");
-    if (const Reason reason = declines(family, problem, target.device)) throw std::invalid_argument(*reason);
+    if (const Reason reason = declines(family, problem, target)) throw std::invalid_argument(*reason);
     Workspace workspace;
     const Plan plan = make(family, problem, target, workspace);
     return Planned<Plan>{plan, workspace.bytes, target.device.architecture >= 90};
@@ -205,8 +239,19 @@ PYBIND11_MODULE(_C, module) {
       .MOE_FIELD(ExpertsPlan, has_combine);
   bind_planning(module, plan_experts);
 
+  py::class_<SharedPlan>(module, "SharedPlan")
+      .def_property_readonly("up", [](const SharedPlan& plan) { return plan.up.gemm; })
+      .def_property_readonly("down", [](const SharedPlan& plan) { return plan.down.gemm; });
+  py::class_<MoeProblem>(module, "MoeProblem").def(py::init(&read_moe));
+  MoeClass moe(module, "MoePlan");
+  moe.MOE_FIELD(Planned<MoePlan>, workspace_bytes)
+      .MOE_FIELD(MoePlan, router_config)
+      .MOE_FIELD(MoePlan, experts)
+      .MOE_FIELD(MoePlan, shared);
+  bind_planning(module, plan_moe);
+
 #ifdef MOE_CUDA
-  bind_launches(module, gemm, experts);
+  bind_launches(module, gemm, experts, moe);
 #endif
 }
 

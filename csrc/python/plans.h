@@ -12,9 +12,10 @@ struct Planned : Plan {
 };
 
 using GemmClass = py::class_<Planned<plan::SingleGemmPlan>>;
+using MoeClass = py::class_<Planned<plan::MoePlan>>;
 using ExpertsClass = py::class_<Planned<plan::ExpertsPlan>>;
 
 // Only a build with CUDA has this.
-void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts);
+void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts, MoeClass& moe);
 
 }  // namespace moe::python

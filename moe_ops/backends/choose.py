@@ -2,21 +2,16 @@
 
 import functools
 import importlib
-import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import tuning
 from ..contract import BACKENDS, ExpertsCall, GemmCall
-from . import reference
-from .cuda import extension, hopper, streaming
-from .cuda.records import bits_of, tokens_per_expert
-
-# Where there is no Hopper kernel: past this many tokens for each expert, arithmetic counts, and Triton's tiles win.
-_STREAMING_TOKENS = 24
+from . import cuda, reference
+from .cuda.extension import lacks_hopper_kernels
 
 
 class Choice(NamedTuple):
@@ -32,15 +27,14 @@ def choose(call: ExpertsCall, saves: bool = False) -> Choice:
     device = call.hidden_states.device
     if choice := _choose_by_table(call, call.dtype, device, lambda name: declines(name, call, saves)):
         return choice
-    choice = _choose_on_gpu(call)
-    if reason := declines(choice.backend, call, saves):
-        return Choice("triton" if declines("hopper", call) else "hopper", f"{choice.backend} declines: {reason}")
-    return choice
+    if (tuned := tuning.lookup(call)) and not declines(tuned.backend, call, saves):
+        return Choice(tuned.backend, f"{tuned.path} records it as the fastest")
+    return Choice(*cuda.choose(call, saves))
 
 
 def choose_gemm(call: GemmCall) -> Choice:
     choice = _choose_by_table(call, call.x.dtype, call.x.device, lambda name: declines_gemm(name, call))
-    return choice or Choice("triton", "the tensors are on a GPU")
+    return choice or Choice(*cuda.choose_gemm(call))
 
 
 def declines(backend: str, call: ExpertsCall, saves: bool = False) -> str | None:
@@ -83,39 +77,6 @@ def _choose_by_table(
     return Choice("torch", account)
 
 
-def _choose_on_gpu(call: ExpertsCall) -> Choice:
-    if reason := streaming.declines(call):
-        return Choice("triton", f"the CUDA kernels decline: {reason}")
-    if (tuned := tuning.lookup(call)) and not declines(tuned.backend, call):
-        return Choice(tuned.backend, f"{tuned.path} records it as the fastest")
-
-    no_hopper = hopper.declines(call)
-    if call.batch_invariant:
-        return Choice("triton" if no_hopper else "hopper", "its sums do not depend on the batch")
-    if no_hopper:
-        if tokens_per_expert(call) <= _STREAMING_TOKENS:
-            return Choice("streaming", "each expert has few tokens, so reading the weights is all the work")
-        return Choice("triton", f"each expert has many tokens, and {no_hopper}")
-    if not _repays_hopper(call):
-        return Choice("streaming", "there is so little work that the Hopper kernel would not repay its start")
-    return Choice("hopper", "there is enough work to keep its pipeline full")
-
-
-def _repays_hopper(call: ExpertsCall) -> bool:
-    """Near these bounds the two kernels take the same time, so neither side has a cliff."""
-    tokens, multiprocessors = tokens_per_expert(call), extension.device_of(call.hidden_states).multiprocessors
-    experts = call.num_experts * -math.expm1(-tokens)  # that are likely to have a token
-    # Waves of tiles, in each projection.
-    first, second = (experts * -(-w.values.shape[1] // hopper.TILE_ROWS) / multiprocessors for w in (call.w1, call.w2))
-    if tokens > (2 if first >= 1 else 4):
-        return True
-    if first < 2 / 3 or streaming.is_direct(call):
-        return False
-    if call.batches and call.batches.capacity > streaming.capacity_for(call):
-        return True  # the streaming kernel would launch blocks for all the empty room
-    return (first + second) * bits_of(call.w1) >= 36  # the fewer bits, the more waves it takes to hide the last
-
-
 def availability() -> dict[str, str | None]:
     """For each back end, why it cannot run on this machine and its current device, or None."""
     reasons = {}
@@ -128,9 +89,11 @@ def availability() -> dict[str, str | None]:
 
 
 @functools.cache
-def load(backend: str) -> ModuleType:
+def load(backend: str) -> Any:
     """A back end is imported on first use, so that importing moe_ops needs neither Triton nor an extension."""
-    return importlib.import_module(f".{BACKENDS[backend].module}", __package__)
+    path, _, member = BACKENDS[backend].module.partition(":")
+    module = importlib.import_module(f".{path}", __package__)
+    return getattr(module, member) if member else module
 
 
 def general_backend(device: torch.device) -> ModuleType:
@@ -145,5 +108,5 @@ def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
     if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
         return reference
     return (
-        load("triton") if hopper.lacks_kernel(grad.device) else importlib.import_module(".cuda.backward", __package__)
+        load("triton") if lacks_hopper_kernels(grad.device) else importlib.import_module(".cuda.backward", __package__)
     )

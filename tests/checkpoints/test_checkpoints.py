@@ -8,7 +8,7 @@ import torch
 from saved import FOLDER, NAMES, PREFIX, Saved, error_bound, expected, relative_error
 
 from moe_ops import Experts
-from moe_ops.backends.cuda.limits import weight_problem
+from moe_ops.backends.cuda.extension import library
 from moe_ops.contract import bind_experts
 from moe_ops.functional import unwrap
 from moe_ops.parallel.sharding import expert_subset, tensor_shard
@@ -62,8 +62,10 @@ def test_the_cuda_kernels_take_what_is_loaded(name):
     options = {"w1_bias": experts.w1_bias, "w2_bias": experts.w2_bias}
     w1, w2 = unwrap("w1", experts.w1, options), unwrap("w2", experts.w2, options)
     call = bind_experts(inputs["hidden_states"], w1, w2, inputs["topk_weights"], inputs["topk_ids"], **options)
-    assert weight_problem(call.w1) == ("has its inputs reordered" if name == ACT_ORDER else None)
-    assert weight_problem(call.w2) is None
+    assert library().weight_problem(call.w1, call.hidden_size) == (
+        "has its inputs reordered" if name == ACT_ORDER else None
+    )
+    assert library().weight_problem(call.w2, call.intermediate_size) is None
 
 
 @pytest.mark.parametrize(

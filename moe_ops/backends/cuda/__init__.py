@@ -1,1 +1,9 @@
-"""Launchers for the kernels in `csrc/`. Each family offers `declines(call)` and `plan_experts(call)`."""
+"""The CUDA back ends. `csrc/plan` makes every choice; Python holds the plan, and gives it memory and a stream."""
+
+from .extension import describe
+from .families import Family, choose, choose_gemm
+
+streaming = Family("streaming")
+hopper = Family("hopper")
+
+__all__ = ["choose", "choose_gemm", "describe", "hopper", "streaming"]

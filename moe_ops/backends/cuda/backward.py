@@ -1,5 +1,7 @@
 """The steps of `backends/gradients.py` on Hopper: a CUDA kernel for the weights' gradients, and Triton for the rest."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,7 @@ from .. import triton
 from ..triton import activate_back, combine, dgrad, dot_rows, sort_with_tiles, sum_segments  # noqa: F401
 from ..triton.launch import dense
 from ..triton.outer import GATHER_FIRST
-from .extension import device_of, library
-from .records import DTYPES, address
+from .extension import describe, library
 
 _LONG = 2048  # places of an expert, from which Triton is a little faster wherever it gathers first
 
@@ -22,10 +23,19 @@ def wgrad(
     is_vast = b.shape[0] >= _LONG * experts and b.shape[1] >= GATHER_FIRST
     if is_vast or a.element_size() != 2 or a.shape[1] % 8 or b.shape[1] % 8 or b.numel() == 0:
         return triton.wgrad(left, right, offsets, left_order, right_order, top_k)
-    out, tickets = left.new_empty(experts, left.shape[1], right.shape[1]), offsets.new_zeros(1)
-    tensors = *map(dense, (a, b, offsets, order)), tickets, out
-    products = DTYPES[a.dtype], experts, b.shape[0], a.shape[1], b.shape[1], top_k, transposes, *map(address, tensors)
+    out = left.new_empty(experts, left.shape[1], right.shape[1])
+    target: Any = describe(a.device)
     with torch.cuda.device_of(a):
-        queue = torch._C._cuda_getCurrentRawStream(a.get_device()), False
-        library().sum_outer_products(products, device_of(a).multiprocessors, queue)
+        library().wgrad(
+            a=dense(a),
+            b=dense(b),
+            offsets=dense(offsets),
+            order=dense(order),
+            top_k=top_k,
+            transposes=transposes,
+            work_counter=offsets.new_zeros(1),
+            out=out,
+            num_sms=target.device.num_sms,
+            stream=torch._C._cuda_getCurrentRawStream(a.get_device()),
+        )
     return out

@@ -5,18 +5,13 @@ import importlib
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 _PACKAGE = __name__.rsplit(".", 3)[0]
 
-
-class Device(NamedTuple):
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_bytes: int  # the most that a block can have
-    architecture: int  # of the code that it runs, such as 80, which may be older than the GPU
+Target = Any  # `_C.Target`: a device's limits, and the planner's tuned numbers
 
 
 @functools.cache
@@ -26,16 +21,18 @@ def library() -> ModuleType:
 
 def why_missing() -> str | None:
     try:
-        library()
+        if hasattr(library(), "compiled_architecture"):
+            return None
+        cause = "it was built without CUDA"
     except ImportError as error:
-        record = Path(__file__).parents[2] / "_build_error.txt"
-        return f"the CUDA extension is missing: {record.read_text().strip() if record.exists() else error}"
-    return None
+        cause = str(error)
+    record = Path(__file__).parents[2] / "_build_error.txt"
+    return f"the CUDA extension is missing: {record.read_text().strip() if record.exists() else cause}"
 
 
 @functools.cache
-def describe(device: torch.device) -> Device | str:
-    """The device, or why the extension cannot run there. If it should have, that is also a warning, given once."""
+def describe(device: torch.device) -> Target | str:
+    """What to plan for, or why the extension cannot run there. If it should have, that also gives one warning."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}"
     if torch.version.hip:
@@ -47,18 +44,27 @@ def describe(device: torch.device) -> Device | str:
     if reason is None:
         try:
             with torch.cuda.device(device):
-                code = library().compiled_architecture()
-            return Device((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin, code)
+                architecture = library().compiled_architecture()
         except RuntimeError as error:
             reason = f"the CUDA extension does not run on {gpu.name}: {error}"
+        else:
+            limits = library().Device(
+                architecture=architecture,
+                num_sms=gpu.multi_processor_count,
+                shared_bytes=gpu.shared_memory_per_block_optin,
+                has_hopper_kernels=(gpu.major, gpu.minor) == (9, 0) and library().has_hopper_kernels,
+            )
+            return library().Target(limits)
     _warn(reason)
     return reason
 
 
-def device_of(tensor: torch.Tensor) -> Device:
-    device = describe(tensor.device)
-    assert isinstance(device, Device), device
-    return device
+def lacks_hopper_kernels(device: torch.device) -> str | None:
+    if isinstance(target := describe(device), str):
+        return target
+    if target.device.has_hopper_kernels:
+        return None
+    return "the GPU is not a Hopper" if library().has_hopper_kernels else "the extension was built without sm_90a"
 
 
 @functools.cache
