@@ -52,7 +52,8 @@ def host(workload: Workload, experts: moe_ops.Experts) -> None:
 def scratch(workload: Workload, experts: moe_ops.Experts) -> None:
     for tokens in (8192, 81_920):
         batch = workload.batch(tokens)
-        out, before = torch.empty_like(batch[0]), torch.cuda.memory_allocated()
+        out = torch.empty_like(batch[0])
+        before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         experts(*batch, out=out)
         print(f"  peak scratch at {tokens} tokens: {(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB")
