@@ -17,9 +17,7 @@ file(GLOB planner CONFIGURE_DEPENDS csrc/plan/*.cpp)
 pybind11_add_module(_C NO_EXTRAS csrc/python/planner.cpp ${planner})
 set_source_files_properties(csrc/python/planner.cpp PROPERTIES COMPILE_OPTIONS -O1)  # it is long, and runs once a plan
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/csrc/cpu)
-  add_subdirectory(csrc/cpu)
-endif()
+add_subdirectory(csrc/cpu)
 
 if(MOE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own

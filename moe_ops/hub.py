@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 
 from . import compat, contract
+from .backends.cuda.extension import why_missing
 
 NAME, VERSION = "moe-ops", 1  # the hub's version counts changes of the interface
 _LEFT_OUT = ("cli", "hf", "hub.py")  # hf would take the installed package's place in transformers' tables
@@ -38,12 +39,13 @@ def build(directory: str | os.PathLike[str]) -> None:
     """Write the CPU and CUDA variants under `directory`, in place of those of an earlier build."""
     package, sources = Path(__file__).parent, _sources()
     extension = {f"moe_ops/{path.name}": path.read_bytes() for path in package.glob("_C.*so")}
+    sources |= {f"moe_ops/{path.name}": path.read_bytes() for path in package.glob("_cpu.*so")}
     variants = {"cpu": sources, "cuda": sources | extension}
     folders = {backend: Path(directory, "build", f"torch-{backend}") for backend in variants}
     for folder in folders.values():
         if folder.exists() and not (folder / "moe_ops").is_dir():
             raise ValueError(f"{folder} holds another kernel: name a directory of its own for this one")
-    if not extension:
+    if why_missing():
         warnings.warn("this moe_ops has no CUDA extension, so the repository will run on Triton alone", stacklevel=2)
     for backend, folder in folders.items():
         if folder.exists():
