@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.modules import module as modules
 
 from ..contract import bind_activation, check_router_size, dense_linear, ops, route_shared
 from ..functional import MoeOutput, as_list, route, suit_chunks_to_training
+from .balancing import RouterOutput, bias_step
 from .experts import Experts, as_parameter, held
 
 # The options of `Experts` that `fused_moe` takes for each of its two stacks, and those that it takes once.
@@ -75,25 +76,46 @@ class MoE(nn.Module):
         activation: str = "silu",
         shared_size: int = 0,
         gate_shared: bool = False,
+        selection_bias: bool = False,
         **options: Any,
     ) -> "MoE":
-        """A new layer, with weights drawn as `nn.Linear` draws them. `shared_size` is a shared expert's width."""
+        """A new layer, with weights drawn as `nn.Linear` draws them. `shared_size` is a shared expert's width.
+
+        `selection_bias` adds the zeros that `update_bias` moves. `options` are those of `MoE` and of `Experts`.
+        """
+        if min(hidden_size, intermediate_size) < 1 or shared_size < 0 or not 1 <= top_k <= num_experts:
+            raise ValueError(
+                f"sizes must be positive and top_k at most num_experts, but hidden_size is {hidden_size}, "
+                f"intermediate_size {intermediate_size}, shared_size {shared_size}, and top_k {top_k} of {num_experts}"
+            )
+        options.setdefault("renormalize", top_k > 1)  # a lone weight would become 1, and the router get no gradient
+        if selection_bias:
+            options.setdefault("bias", torch.zeros(num_experts, device=device, dtype=torch.float32))
+        routed_options = {name: options.pop(name) for name in sorted(_OF_ROUTED.intersection(options))}
+        shared_options = {name: value for name, value in routed_options.items() if name in _OF_ACTIVATION | _OF_LAYER}
         w1_parts = 2 if bind_activation(activation).is_gated else 1
 
         def draw(*shape: int) -> Tensor:
             bound = shape[-1] ** -0.5
             return torch.empty(shape, device=device, dtype=dtype).uniform_(-bound, bound)
 
-        def stack(count: int, width: int) -> Experts:
-            return Experts(draw(count, w1_parts * width, hidden_size), draw(count, hidden_size, width), activation)
+        def stack(count: int, width: int, options: dict[str, Any]) -> Experts:
+            w1 = draw(count, w1_parts * width, hidden_size)
+            return Experts(w1, draw(count, hidden_size, width), activation, **options)
 
-        experts = stack(num_experts, intermediate_size)
-        shared = stack(1, shared_size) if shared_size else None
+        experts = stack(num_experts, intermediate_size, routed_options)
+        shared = stack(1, shared_size, shared_options) if shared_size else None
         gate = draw(1, hidden_size) if gate_shared else None
         return cls(draw(num_experts, hidden_size), experts, top_k, shared, shared_gate=gate, **options)
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self._run(hidden_states)[0]
+    def forward(self, hidden_states: Tensor, *, return_routing: bool = False) -> Any:
+        """With `return_routing`, the output and a `RouterOutput`, which gives the experts' loads and the losses."""
+        out, logits, _, ids = self._run(hidden_states)
+        if not return_routing:
+            return out
+        if logits is None:
+            raise ValueError("return_routing needs the logits, which a layer with its own route does not give")
+        return out, RouterOutput(logits, ids, self.routing.get("scoring", "softmax"))
 
     def run(self, hidden_states: Tensor) -> MoeOutput:
         """The layer's result with its routing. A subclass that has its own `route` gets no logits."""
@@ -102,6 +124,24 @@ class MoE(nn.Module):
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The router weights and expert ids of tokens [tokens, hidden]."""
         return route(self._logits(x), self.top_k, self.bias, **self.routing)
+
+    @torch.no_grad()
+    def update_bias(
+        self, tokens_per_expert: Tensor, rate: float = 1e-3, group: "distributed.ProcessGroup | None" = None
+    ) -> None:
+        """Raise the selection bias of underused experts by `rate` and lower that of the others, as DeepSeek-V3 does.
+
+        The counts are summed over the ranks of `group`, by default all, so that the layer's replicas keep one bias.
+        """
+        if self.bias is None:
+            raise ValueError("the layer has no selection bias: pass bias=, or selection_bias=True to MoE.create")
+        if tokens_per_expert.shape != self.bias.shape:
+            raise ValueError(
+                f"tokens_per_expert must have shape {list(self.bias.shape)}, but has {list(tokens_per_expert.shape)}"
+            )
+        if self.bias.element_size() < 4:
+            raise ValueError(f"bias must be float32, since {self.bias.dtype} would round the steps away")
+        self.bias.add_(bias_step(tokens_per_expert, group), alpha=rate)
 
     def is_fused(self) -> bool:
         """Whether a call is one `fused_moe`, which it is only if that skips no hook and nobody's own code."""

@@ -17,6 +17,8 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..quant.replicas import broadcast, watch_for_ddp
+
 WHOLE = "experts"
 _SHARE_NAME = re.compile(r"experts(_\w+)?|shard_\d+_of_\d+")
 _gradient_hooks = WeakIdKeyDictionary()  # by parameter, so that wrapping a model again does not average twice
@@ -48,7 +50,7 @@ class Sharded(nn.Module):
         self.share_name = share_name if len(self.ranks) > 1 else WHOLE
         self.experts = share
         if len(self.ranks) > 1:
-            _watch_for_ddp()
+            watch_for_ddp(_take_shares_from, goes_first=True)  # a packed share is no replica
 
     def __getattr__(self, name: str) -> Any:
         if name == WHOLE and self.share_name != WHOLE:
@@ -72,18 +74,6 @@ class Sharded(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-@functools.cache
-def _watch_for_ddp() -> None:
-    """DDP asks only the root module what to leave alone, and the root is the user's. It registers that module after
-    asking and before its first broadcast, which is the one moment at which a layer inside can speak up."""
-
-    def on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:
-            _take_shares_from(parent, module)
-
-    nn.modules.module.register_module_module_registration_hook(on_registration)
-
-
 def _take_shares_from(ddp: DistributedDataParallel, root: nn.Module) -> None:
     """Do DDP's work for the shares, among the ranks that hold the same one."""
     ranks = distributed.get_process_group_ranks(ddp.process_group)
@@ -104,7 +94,7 @@ def _take_shares_from(ddp: DistributedDataParallel, root: nn.Module) -> None:
                 continue
             ddp.parameters_to_ignore.add(prefix + name)
             if group is not None:
-                _broadcast(tensor, group)
+                broadcast(tensor, group)
             if tensor.requires_grad:
                 if tensor in _gradient_hooks:
                     _gradient_hooks[tensor].remove()
@@ -134,12 +124,6 @@ def _find_shares(
         yield from inner
     else:
         yield prefix, layers
-
-
-def _broadcast(tensor: Tensor, group: ProcessGroup) -> None:
-    copy = tensor.detach().contiguous()
-    distributed.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)  # gloo has no FP8 type
-    tensor.detach().copy_(copy)
 
 
 def _average(num_losses: int, replicas: ProcessGroup | None, gradient: Tensor) -> Tensor:

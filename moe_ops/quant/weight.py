@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..contract import Weight, check_weight, parse_format
 from .layout import LAYOUT_VERSION, expand_expert
+from .replicas import broadcast_once, watch_for_ddp
 
 TENSORS = ("values", "scale", "zp", "global_scale", "perm", "input_scale")
 _HEADER = "_extra_state"
@@ -41,6 +43,8 @@ class QuantizedWeight(nn.Module):
         for name, tensor in zip(TENSORS, (values, scale, zp, global_scale, perm, input_scale), strict=True):
             self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
         check_weight("w", self.record(), ("experts", "rows", columns), torch.float32)
+        if not torch.compiler.is_compiling():
+            watch_for_ddp(_claim_packed_buffers)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "QuantizedWeight":
@@ -80,7 +84,11 @@ class QuantizedWeight(nn.Module):
     def get_extra_state(self) -> Tensor:
         """The header is text in a tensor, because safetensors holds nothing else."""
         header = f"{LAYOUT_VERSION} {self.format} {self.columns}".encode()
-        return torch.tensor(list(header), dtype=torch.uint8, device="cpu")
+        # Loading a full state dict under FSDP2 wants all of a model's tensors on one device. Meta would lose the text.
+        device = "cpu" if self.values.is_meta else self.device
+        return torch.tensor(list(header), dtype=torch.uint8, device=device)
+
+    _extra_state = property(get_extra_state)  # accelerate looks up each key of a state dict as an attribute
 
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to set: `_load_from_state_dict` has matched the header."""
@@ -121,6 +129,11 @@ class QuantizedWeight(nn.Module):
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
         self.__dict__.update(self.from_state_dict(state).__dict__)
+
+
+def _claim_packed_buffers(ddp: DistributedDataParallel, root: nn.Module) -> None:
+    weights = [(prefix, module) for prefix, module in root.named_modules() if isinstance(module, QuantizedWeight)]
+    broadcast_once(ddp, [name for prefix, weight in weights for name, _ in weight.named_buffers(prefix)])
 
 
 def _read_header(header: Tensor) -> tuple[str, int]:
