@@ -248,4 +248,4 @@ def _packed_tensors(name: str, weight: Any, options: dict[str, Any]) -> dict[str
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"{name} must be a Tensor or a QuantizedWeight, but is {type(weight).__name__}")
     options[f"{name}_format"] = weight.format
-    return weight._buffers  # a module's attributes cost a microsecond each
+    return weight.forward()

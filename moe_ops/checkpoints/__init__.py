@@ -1,13 +1,13 @@
 """Reads experts from checkpoints on disk.
 
-`files` opens a checkpoint and `layer` finds a layer's linears in it. One reader for each on-disk format turns a
-linear's tensors into a `Linear`, and `stack` packs those into the weights that the operators take.
+`files` opens a checkpoint, `layouts` lists how experts are named, and `layer` finds a layer's linears by them. One
+reader for each quantisation method turns their tensors into a `Linear`, and `stack` packs those into the weights that
+the operators take. A setting or a tensor that may bear on the result is either understood or refused by name.
 """
 
 from .experts import read_experts
 from .files import Checkpoint
 from .layer import Layer, find_layers
-from .readers import find_quantized_linears, read_linear
-from .stack import expand
+from .others import OtherLinear, find_other_linears
 
-__all__ = ["Checkpoint", "Layer", "expand", "find_layers", "find_quantized_linears", "read_experts", "read_linear"]
+__all__ = ["Checkpoint", "Layer", "OtherLinear", "find_layers", "find_other_linears", "read_experts"]

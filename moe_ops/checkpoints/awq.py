@@ -1,29 +1,28 @@
 """AWQ's GEMM layout: matrices are [K, N], with eight rows to a word in a shuffled order."""
 
-from typing import Any
-
 import torch
 
 from ..contract import Format
-from .files import first
-from .linear import Codes, Linear, Stored, count_groups
+from .linear import Linear, Stored, count_groups, unpack
 
-_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+SETTINGS = ("format", "bits", "group_size", "zero_point", "sym", "pack_dtype", "dynamic", "data_type")
 
 
-def read(stored: Stored, settings: dict[str, Any]) -> Linear:
-    for key in ("version", "format", "checkpoint_format"):
-        stored.choice(key, first(settings, key, default="gemm"), ("gemm",))
+def read(stored: Stored) -> Linear:
+    settings = stored.settings
+    stored.setting("format", ("gemm",))
     if settings.get("backend") == "llm-awq":
         raise stored.refusal("backend is 'llm-awq', whose layout is not gemm")
-    stored.choice("bits", first(settings, "bits", "w_bit", default=4), (4,))
-    group_size = stored.size("group_size", first(settings, "group_size", "q_group_size", default=128))
+    stored.setting("bits", (4,))
+    stored.setting("data_type", ("int",))
+    group_size = stored.size("group_size", settings.get("group_size", 128))
 
-    words = stored.get("qweight", shape=(None, None), dtypes=(torch.int32,))
-    columns, rows = len(words), words.shape[1] * 8
+    codes = stored.codes("qweight", (torch.int32,), 4, is_transposed=True)._replace(axis=0, is_shuffled=True)
+    rows, columns = codes.shape
     groups = count_groups(columns, group_size)
-    scale, zp = stored.get("scales", shape=(groups, rows)).T, None
+    scale = stored.get("scales", shape=(groups, rows)).mT
+    zp = None
     if settings.get("zero_point", True) or "qzeros" in stored.keys:
         zeros = stored.get("qzeros", shape=(groups, rows // 8), dtypes=(torch.int32,))
-        zp = Codes(zeros.T, 4, 0, _PLACES).read(range(rows), range(groups))
-    return Linear(Format("int4", group_size), (rows, columns), Codes(words.T, 4, 0, _PLACES), scale, zp)
+        zp = unpack(zeros, 4, is_shuffled=True).mT
+    return Linear(Format("int4", group_size), codes.shape, codes, scale, zp)

@@ -1,14 +1,17 @@
-"""`Experts.from_pretrained`: a layer's weights, with the activation that the model's config gives."""
+"""What `Experts.from_pretrained` reads: a layer's weights, and the options that the model's config gives."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..contract import ACTIVATIONS
-from .config import activation_name
+from ..contract import bind_activation
+from .config import experts_config, experts_options, family_of
 from .files import HUB_OPTIONS, Checkpoint
 from .layer import Layer, Weights
-from .stack import Device
+from .linear import Device
+
+_OF_THE_ROUTER = re.compile(r"\.e_score_correction_bias$")  # Laguna keeps it among the experts
 
 
 def read_experts(
@@ -20,28 +23,20 @@ def read_experts(
     options: dict[str, Any],
 ) -> tuple[Weights, dict[str, Any]]:
     checkpoint = Checkpoint(source, **{name: options.pop(name) for name in HUB_OPTIONS if name in options})
-    config = checkpoint.text_config
-    options = {**({} if "activation" in options else _activation(config)), **options}
-    if str(config.get("model_type")).startswith("llama4"):
-        options.setdefault("apply_router_weight_on_input", True)
-    layer = Layer(checkpoint, prefix, is_gated=options["activation"] != "relu2")
-    is_gpt_oss = config.get("model_type") == "gpt_oss"
-    interleaved = layer.is_fused and options.pop("interleaved", is_gpt_oss)
-    if interleaved != (options["activation"] == "swigluoai"):
-        options["interleaved"] = interleaved
-    weights = layer.read(experts, tensor_parallel, interleaved=interleaved, needs_bias=is_gpt_oss, device=device)
+    config = experts_config(checkpoint.config, prefix)
+    options = experts_options(config, options)
+    activation = bind_activation(options["activation"])
+    layer = Layer(checkpoint, prefix, activation.formula.is_gated, is_interleaved=options.pop("interleaved", None))
+    for key in layer.other_keys:
+        if not _OF_THE_ROUTER.search(key):
+            raise ValueError(
+                f"{key} belongs to the experts, and Experts has no use for it: "
+                "moe_ops.hf.from_pretrained runs the model's own code"
+            )
+    if layer.is_interleaved != activation.formula.interleaved:
+        options["interleaved"] = layer.is_interleaved
+    needs_bias = family_of(config).has_bias
+    weights = layer.read(
+        experts, tensor_parallel, interleaved=layer.is_interleaved, needs_bias=needs_bias, device=device
+    )
     return weights, options
-
-
-def _activation(config: dict[str, Any]) -> dict[str, Any]:
-    name = activation_name(config)
-    if name == "swigluoai":
-        given = {key: float(config[key]) for key in ("swiglu_alpha", "swiglu_limit") if config.get(key) is not None}
-        return {"activation": name, **given}
-    clamp = next((key for key in ("swiglu_limit", "swiglu_limits", "mlp_gate_softcap") if config.get(key)), None)
-    if clamp or name not in ACTIVATIONS:
-        raise ValueError(
-            f"config.json gives the activation {name!r}{f' with {clamp}' if clamp else ''}, which fused_experts "
-            "does not have: pass activation=, or use moe_ops.hf.from_pretrained, which runs the model's own"
-        )
-    return {"activation": name}

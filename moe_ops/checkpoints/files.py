@@ -1,41 +1,54 @@
-"""A checkpoint's files, in a folder or on the Hugging Face Hub. Each is fetched and mapped when first needed."""
+"""A checkpoint's configs and tensors. Each file is fetched and mapped when it is first needed."""
 
+import bisect
+import functools
 import json
 import os
-from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
+from . import source as sources
+from .config import check_limits, experts_config
+from .foreign import refuse_foreign_files, refuse_foreign_settings
+from .layouts import Linears, index_linears
+from .settings import first, merge_settings
+
+HUB_OPTIONS = (*sources.HUB_OPTIONS, "variant")
+MAX_JSON_BYTES = 256 << 20  # the index of a model with a trillion parameters takes about 15 MB
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint:
-    def __init__(self, source: str | os.PathLike[str], **hub_options: Any) -> None:
-        self.source, self._hub_options = source, hub_options
+    def __init__(self, source: str | os.PathLike[str], variant: str | None = None, **hub_options: Any) -> None:
+        self.source = source
+        self._variant = variant
+        self._files = sources.open_source(source, hub_options)
         self._open_files: dict[str, Any] = {}
         config = self.read_json("config.json")
         if config is None:
-            raise FileNotFoundError(f"{source} has no config.json")
+            raise self._missing("config.json")
+        check_limits(config)
         self.config = config
-        self.text_config = {**config, **_section(config, "text_config", "config.json")}
+        self.text_config = experts_config(config)
         self.settings, self.settings_file = self._read_settings()
-        self.method = str(first(self.settings, "quant_method", "method", default="")).lower()
-        self._file_of = self._read_index()
-        self.modules: dict[str, dict[str, str]] = defaultdict(dict)  # module name -> last part of a key -> key
-        for key in self._file_of:
-            module, _, suffix = key.rpartition(".")
-            self.modules[module][suffix] = key
-        self.modules = dict(self.modules)
+        self.method = str(self.settings.get("quant_method", "")).lower()
+        refuse_foreign_settings(source, self.text_config, self.settings)
 
-    @property
+    @functools.cached_property
     def keys(self) -> list[str]:
-        return list(self._file_of)
+        return sorted(self._file_of)
+
+    @functools.cached_property
+    def linears(self) -> dict[str, Linears]:
+        """By prefix, the keys that are named like experts' linears."""
+        return index_linears(self.keys)
+
+    def keys_under(self, prefix: str) -> list[str]:
+        start = bisect.bisect_left(self.keys, f"{prefix}.")
+        return self.keys[start : bisect.bisect_left(self.keys, f"{prefix}/")]  # the character after the dot
 
     def tensor(self, key: str) -> Tensor:
         """A view of the mapped file, so only what is then used of it gets read."""
@@ -48,36 +61,45 @@ class Checkpoint:
         """Let go of the mapped files, so that the pages that have been read leave the process."""
         self._open_files = {}
 
+    def find(self, name: str) -> Path | None:
+        return self._files.find(name)
+
+    def list_files(self) -> list[str]:
+        return self._files.list_files()
+
+    def weight_files(self) -> list[Path]:
+        """Every file of weights. This fetches them all."""
+        return [self._require(name) for name in sorted(set(self._file_of.values()))]
+
     def read_json(self, name: str) -> dict[str, Any] | None:
-        path = self._find(name)
+        path = self.find(name)
         if path is None:
             return None
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
         try:
             content = json.loads(path.read_bytes())  # given bytes, json allows for a byte-order mark
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict):
             raise ValueError(f"{path} is damaged: it must hold a JSON object")
         return content
 
-    def _find(self, name: str) -> Path | None:
-        folder = Path(self.source).expanduser()
-        if folder.exists() or isinstance(self.source, os.PathLike) or str(self.source).startswith(("/", ".", "~")):
-            path = folder / (self._hub_options.get("subfolder") or "") / name
-            return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+    def _require(self, name: str) -> Path:
+        path = self.find(name)
+        if path is None:
+            raise self._files.missing(name)
+        return path
 
-        try:
-            return Path(hf_hub_download(str(self.source), name, **self._hub_options))
-        except errors.EntryNotFoundError:
-            return None
+    def _missing(self, name: str) -> OSError:
+        """The error for a file that every checkpoint has, unless this is a checkpoint of another kind."""
+        refuse_foreign_files(self.source, self.list_files())
+        return self._files.missing(name)
 
     def _open(self, name: str) -> Any:
         file = self._open_files.get(name)
         if file is None:
-            path = self._find(name)
-            if path is None:
-                raise FileNotFoundError(f"{self.source} has no {name}")
+            path = self._require(name)
             try:
                 file = self._open_files[name] = safe_open(path, "pt")
             except SafetensorError as error:
@@ -90,30 +112,54 @@ class Checkpoint:
         except SafetensorError as error:
             raise ValueError(f"cannot read {key} from {self._file_of[key]} in {self.source}: {error}") from None
 
-    def _read_index(self) -> dict[str, str]:
-        index = None if self._find(_WEIGHTS) else self.read_json(_INDEX)
-        if index is None:
-            return dict.fromkeys(self._open(_WEIGHTS).keys(), _WEIGHTS)
-        files = _section(index, "weight_map", _INDEX)
-        if not files or not all(isinstance(name, str) for name in files.values()):
-            raise ValueError(f"{_INDEX} is damaged: weight_map must give the file of each tensor")
+    @functools.cached_property
+    def _file_of(self) -> dict[str, str]:
+        variant = f".{self._variant}" if self._variant else ""
+        single = _inside_folder(f"model{variant}.safetensors", "variant")
+        index = f"model.safetensors.index{variant}.json"
+        named = self.config.get("transformers_weights")
+        if named is not None and self.find(_inside_folder(named, "transformers_weights")):
+            return self._read_index(named) if named.endswith(".json") else self._read_single(named)
+        if self.find(single) and not self._has_later_shards(single, index):
+            return self._read_single(single)
+        if self.find(index) is None:
+            raise self._missing(single)
+        return self._read_index(index)
+
+    def _has_later_shards(self, single: str, index: str) -> bool:
+        """`save_pretrained` deletes a folder's old shards, but neither its old index nor its old single file."""
+        if not isinstance(self._files, sources.Folder) or self.find(index) is None:
+            return False
+        is_later = self._require(index).stat().st_mtime >= self._require(single).stat().st_mtime
+        return is_later and all(map(self.find, set(self._read_index(index).values())))
+
+    def _read_single(self, name: str) -> dict[str, str]:
+        return dict.fromkeys(self._open(name).keys(), name)
+
+    def _read_index(self, name: str) -> dict[str, str]:
+        files = _section(self.read_json(name) or {}, "weight_map", name)
+        if not files or not all(isinstance(file, str) for file in files.values()):
+            raise ValueError(f"{name} is damaged: weight_map must give the file of each tensor")
+        for file in set(files.values()):
+            _inside_folder(file, name)
         return files
 
     def _read_settings(self) -> tuple[dict[str, Any], str]:
         """The quantisation settings, and the files they came from. Where files disagree, config.json counts."""
-        found = {}
-        for name in _SETTINGS_FILES:
-            content = self.read_json(name) or {}
-            found[name] = _section(content, "quantization", name) or content
         key = "quantization_config" if self.text_config.get("quantization_config") else "compression_config"
-        found["config.json"] = _section(self.text_config, key, "config.json")
-        settings = {key: value for content in found.values() for key, value in content.items()}
-        return settings, " and ".join(name for name, content in found.items() if content) or "config.json"
+        found = {"config.json": _section(self.text_config, key, "config.json")}
+        if found["config.json"].get("quant_method") != "moe_ops":  # we write no side files: any are another model's
+            for name in _SETTINGS_FILES:
+                content = self.read_json(name) or {}
+                found[name] = _section(content, "quantization", name) or content
+        return merge_settings(found), " and ".join(name for name, content in found.items() if content) or "config.json"
 
 
-def first(settings: Mapping[str, Any], *spellings: str, default: Any = None) -> Any:
-    """A setting, under the first of its spellings that has a value."""
-    return next((settings[key] for key in spellings if settings.get(key) is not None), default)
+def _inside_folder(name: Any, given_by: str) -> str:
+    path = PureWindowsPath(str(name))  # which takes both kinds of slash
+    if not isinstance(name, str) or path.anchor or ".." in path.parts:
+        raise ValueError(f"{given_by} gives the file {name!r}, which is outside the checkpoint's folder")
+    return name
 
 
 def _section(content: dict[str, Any], key: str, file: str) -> dict[str, Any]:

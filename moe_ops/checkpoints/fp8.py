@@ -5,48 +5,67 @@ from typing import Any
 import torch
 
 from ..contract import FLOATS, Format
-from .files import first
 from .fp4 import EXPONENTS, read_mxfp4
-from .linear import Codes, Linear, Stored, as_factor, count_groups
+from .linear import Linear, Stored, as_factor, count_groups
+from .settings import first
 
-# Despite its name, `weight_scale_inv` multiplies.
+SETTINGS = (
+    *("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype"),
+    *("format", "bits", "weight_scale_method", "weight_scale_semantics", "pack_dtype", "dynamic", "sym", "group_size"),
+    *("quant_algo", "moe_quant_algo", "quantized_layers"),  # where some linears are ModelOpt's
+)
+
+# Despite its name, `weight_scale_inv` multiplies, unless weight_scale_semantics says otherwise.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "qscale_weight")
 _SCALE_DTYPES = (*FLOATS, *EXPONENTS)
+_E4M3 = ("e4m3", "e4m3fn", "float8_e4m3fn", "fp8")
 
 
-def read(stored: Stored, settings: dict[str, Any]) -> Linear:
-    is_fp4 = first({**stored.checkpoint.text_config, **settings}, "expert_dtype") == "fp4"
-    if is_fp4 and "weight" in stored.keys and stored.checkpoint.slice(stored.keys["weight"]).get_dtype() != "F8_E4M3":
+def read(stored: Stored) -> Linear:
+    settings = stored.settings
+    expert_dtype = settings.get("expert_dtype") or stored.checkpoint.text_config.get("expert_dtype")
+    weight = stored.tensors.get("weight")
+    if expert_dtype == "fp4" and weight is not None and weight.dtype != torch.float8_e4m3fn:
         return read_mxfp4(stored, "weight", *_SCALES)
-    stored.choice("scale_fmt", first(settings, "scale_fmt", default="float"), ("float", "ue8m0"))
-    scheme = first(settings, "activation_scheme", default="dynamic")
-    is_static = stored.choice("activation_scheme", scheme, ("dynamic", "static")) == "static"
+    stored.setting("expert_dtype", ("fp8", "fp4"))
+    stored.setting("fmt", _E4M3)
+    stored.setting("format", _E4M3)
+    stored.setting("bits", (8,))
+    stored.setting("scale_fmt", ("float", "ue8m0"))
+    stored.setting("weight_scale_method", ("tensor", "row", "block"))
+    is_static = stored.setting("activation_scheme", ("dynamic", "static")) == "static"
     block = settings.get("weight_block_size")
     if block is None:  # writers differ on whether that means a scale for the whole matrix or 128x128
-        rows, scale = len(stored.get("weight", dtypes=(torch.float8_e4m3fn,))), _get_scale(stored)
-        is_plain = scale.numel() == 1 or scale.shape in ((rows,), (rows, 1))
-        block = None if is_plain or (stored.has_halves and scale.shape in ((2,), (2, 1))) else (128, 128)
-    return read_tensors(stored, block, "static" if is_static else "group" if block else "token")
+        rows = stored.codes("weight", (torch.float8_e4m3fn,)).shape[0]
+        shape = [size for size in stored.views(*_SCALES, dtypes=_SCALE_DTYPES)[0].shape if size > 1]
+        is_column = first(stored.tensors, *_SCALES).shape[:1] == (2,)
+        is_plain = shape in ([], [rows]) or (stored.has_halves and shape == [2] and is_column)
+        block = None if is_plain else (128, 128)
+    linear = read_tensors(stored, block, "static" if is_static else "group" if block else "token")
+
+    # GPTQModel wrote divisors before it had a setting that says so.
+    semantics = ("inverse", "multiplier") if "weight_scale_method" in settings else ("multiplier", "inverse")
+    if linear.scale is not None and stored.setting("weight_scale_semantics", semantics) == "inverse":
+        stored.require(_SCALES, linear.scale != 0, "not be zero, since weight_scale_semantics makes it a divisor")
+        return linear._replace(scale=1 / linear.scale)
+    return linear
 
 
 def read_tensors(stored: Stored, block: Any, activations: str) -> Linear:
     """`block` is the rows and columns that share a scale, or None for a scale per matrix or per row."""
-    values = stored.get("weight", shape=(None, None), dtypes=(torch.float8_e4m3fn,))
-    rows, columns = values.shape
+    codes = stored.codes("weight", (torch.float8_e4m3fn,))
+    rows, columns = codes.shape
     if block is None:
-        format, scale = Format("fp8"), stored.per_row(*_SCALES, rows=rows, dtypes=_SCALE_DTYPES)[:, None]
+        format = Format("fp8")
+        scale = stored.per_row(*_SCALES, rows=rows, dtypes=_SCALE_DTYPES)[..., None]
     else:
-        if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
+        if not isinstance(block, list | tuple) or len(block) != 2 or not all(type(n) is int and n > 0 for n in block):
             raise stored.refusal(f"the block size must be two positive numbers, but is {block!r}")
-        format, scale = Format("fp8", block[1], block[0]), as_factor(_get_scale(stored))
+        format = Format("fp8", block[1], block[0])
+        scale = as_factor(stored.get(*_SCALES, dtypes=_SCALE_DTYPES))
         grid = [count_groups(rows, format.block_rows), count_groups(columns, format.group_size)]
-        if [size for size in scale.shape if size > 1] != [size for size in grid if size > 1]:
-            raise stored.misfit(_SCALES, f"have shape {grid}, but has {list(scale.shape)}")
-        scale = scale.reshape(grid).repeat_interleave(format.block_rows, 0)[:rows]
+        if [size for size in scale.shape[1:] if size > 1] != [size for size in grid if size > 1]:
+            raise stored.misfit(_SCALES, f"have shape {grid}, but has {list(scale.shape[1:])}")
+        scale = scale.reshape(-1, *grid).repeat_interleave(min(format.block_rows, rows), 1)[:, :rows]
     input_scale = stored.get("input_scale", "activation_scale").amax() if activations == "static" else None
-    format = format._replace(activations=activations)
-    return Linear(format, (rows, columns), Codes(values), scale, input_scale=input_scale)
-
-
-def _get_scale(stored: Stored) -> torch.Tensor:
-    return stored.get(*_SCALES, dtypes=_SCALE_DTYPES)
+    return Linear(format._replace(activations=activations), codes.shape, codes, scale, input_scale=input_scale)

@@ -1,45 +1,61 @@
 """GPTQ: matrices are [K, N], codes are packed along K and zero points along N."""
 
-import re
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..contract import Format
-from .files import first
-from .linear import WORDS, Codes, Linear, Stored, count_groups, read_order
+from .linear import WORDS, Linear, Stored, count_groups, read_order, unpack
+
+SETTINGS = (
+    *("format", "is_marlin_format", "bits", "group_size", "sym", "zero_point", "desc_act"),
+    *("pack_dtype", "dynamic", "data_type"),
+)
 
 
-def read(stored: Stored, settings: dict[str, Any]) -> Linear:
-    for pattern, overrides in first(settings, "dynamic", default={}).items():
-        if any(re.match(re.sub(r"^[+-]:", "", pattern), name) for name in (stored.name, *stored.aliases)):
-            settings = settings if pattern.startswith("-:") else {**settings, **overrides}
-            break
-    layout = first(settings, "checkpoint_format", "format", "version", default="gptq")
+def read(stored: Stored) -> Linear:
+    settings = stored.settings
     if settings.get("is_marlin_format"):
         raise stored.refusal("is_marlin_format is set, and moe_ops does not read the marlin layout")
-    layout = stored.choice("checkpoint_format", layout, ("gptq", "gptq_v2"))
-    bits = stored.choice("bits", first(settings, "bits", "w_bit", "wbits", default=4), (4, 8))
-    group_size = stored.size("group_size", first(settings, "group_size", "q_group_size", default=128))
+    is_version_1 = stored.setting("format", ("gptq", "gptq_v2")) == "gptq"
+    stored.setting("data_type", ("int", "int_sym", "int_asym"))
+    bits = stored.setting("bits", (4, 8))
+    group_size = stored.size("group_size", settings.get("group_size", 128))
 
-    codes = Codes(stored.get("qweight", shape=(None, None), dtypes=WORDS).T, bits)
-    rows, columns = len(codes.words), codes.words.shape[1] * codes.per_word
+    codes = stored.codes("qweight", WORDS, bits, is_transposed=True)
+    rows, columns = codes.shape
     groups = count_groups(columns, group_size)
-    scale = stored.get("scales", shape=(groups, rows)).T
-    zeros = stored.get("qzeros", shape=(groups, count_groups(rows, codes.per_word)), dtypes=(codes.words.dtype,))
-    if layout == "gptq":
-        if "gptqmodel" not in str(settings.get("meta")) and _is_smeared(zeros, bits):
-            raise stored.misfit("qzeros", "be packed again: an old packer lost the zero points that follow a 0")
-        # Version 1 took 1 from each field by subtracting whole words, so a zero point of 0 borrowed from the next.
-        zeros = zeros + int.from_bytes(bytes([0x11 if bits == 4 else 0x01] * zeros.element_size()), "little")
-    zp = Codes(zeros.T, bits, 0).read(range(rows), range(groups))
+    scale = stored.get("scales", shape=(groups, rows)).mT
+    zeros = stored.get("qzeros", shape=(groups, count_groups(rows, codes.per_word)), dtypes=(codes.words[0].dtype,))
+    zp = None
+    if settings.get("sym", settings.get("zero_point") is False) is True:
+        _check_symmetric(stored, unpack(zeros, bits)[..., :rows], bits)
+    else:
+        zp = unpack(_from_version_1(stored, zeros, bits) if is_version_1 else zeros, bits)[..., :rows].mT
     order = read_order(stored, "g_idx", columns, group_size, bool(settings.get("desc_act") and group_size))
-    return Linear(Format(f"int{bits}", group_size), (rows, columns), codes, scale, zp, order=order)
+    return Linear(Format(f"int{bits}", group_size), codes.shape, codes, scale, zp, order=order)
 
 
-def _is_smeared(zeros: Tensor, bits: int) -> bool:
+def _check_symmetric(stored: Stored, fields: Tensor, bits: int) -> None:
+    """Every zero point is the middle code, less 1 in version 1. The data counts, since files are often mislabelled."""
+    middle = 8 if bits == 4 else 0
+    fields = fields.flatten(1)
+    is_symmetric = (fields == middle).all(1) | (fields == middle - 1).all(1)
+    stored.require("qzeros", is_symmetric, "hold the middle code as every zero point, since sym is true")
+
+
+def _from_version_1(stored: Stored, zeros: Tensor, bits: int) -> Tensor:
+    """Version 1 took 1 from each field by subtracting whole words, so a zero point of 0 borrowed from the next."""
+    if "gptqmodel" not in str(stored.settings.get("meta")):
+        complaint = "be packed again: an old packer lost the zero points that follow a 0"
+        stored.require("qzeros", ~_is_smeared(zeros, bits), complaint)
+    ones = bytes([0x11 if bits == 4 else 0x01] * zeros.element_size())
+    return zeros + int.from_bytes(ones, "little")
+
+
+def _is_smeared(zeros: Tensor, bits: int) -> Tensor:
     """AutoGPTQ took 1 from each field before it packed them, so a 0 became -1 and set all higher bits of its word."""
-    shifts = torch.arange(0, zeros.element_size() * 8, bits)
-    is_full = (~zeros[..., None].long() >> shifts) % 2**bits == 0
-    return len(shifts) > 2 and bool(is_full[..., -2].any()) and is_full.cummax(-1).values.equal(is_full)
+    is_full = unpack(zeros, bits).unflatten(-1, (zeros.shape[-1], -1)) == (15 if bits == 4 else 127)
+    if is_full.shape[-1] <= 2:
+        return torch.zeros(len(zeros), dtype=torch.bool)
+    stays_full = (is_full[..., 1:] >= is_full[..., :-1]).flatten(1).all(1)
+    return is_full[..., -2].flatten(1).any(1) & stays_full

@@ -1,32 +1,28 @@
-"""One layer's experts in a checkpoint: their names, and which rows and columns of them make `w1` and `w2`."""
+"""One layer's experts in a checkpoint: which rows and columns of its linears make `w1` and `w2`."""
 
-import re
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..functional import AnyWeight
 from ..quant import QuantizedWeight
-from ..quant.slicing import shard_layer, shard_range, take_experts
-from .config import EXPERT_COUNTS
-from .files import Checkpoint, first
-from .linear import Linear, Stored
-from .readers import check_method, read_linear
-from .stack import Device, Index, Part, common_format, stack
+from ..quant.slicing import AnyWeight, shard_layer, shard_range, take_rows
+from .config import EXPERT_COUNTS, MAX_EXPERTS, experts_config, family_of
+from .files import Checkpoint
+from .foreign import refusal
+from .layouts import PARENTS, choose_layout
+from .linear import Device, Entry, Linear, Stored, gather
+from .packed import is_packed, read_packed
+from .readers import check_method, make_entry, read_linear
+from .settings import first
+from .stack import Index, Part, common_format, share_a_format, stack
 
-# The linears of w1, then that of w2. Each is stored for every expert apart, or as one stack.
-_GATED = (
-    ("gate_up_proj", "down_proj"),
-    ("gate_proj", "up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-    ("input_linear", "output_linear"),
-)
-_UNGATED = ("up_proj", "down_proj")
-_KEY = re.compile(
-    r"(.+\.experts)\.(?:\d+\.)?(?:gate_up_proj|down_proj|w1|w2)(?:[._]|$)|(.+\.block_sparse_moe)\.(?:in|out)put_linear\."
-)
+# Stored bytes of one projection in a batch. Unpacking takes about eight times that: on a GPU it bounds the memory
+# while launches stay few, and on the CPU it stays near the cache.
+_GPU_BATCH_BYTES = 32 << 20
+_CPU_BATCH_BYTES = 1 << 20
 
 
 class Weights(NamedTuple):
@@ -38,47 +34,86 @@ class Weights(NamedTuple):
 
 def find_layers(checkpoint: Checkpoint) -> list[str]:
     """The prefix of each layer's experts."""
-    return sorted({match[1] or match[2] for match in map(_KEY.match, checkpoint.keys) if match})
+    check_method(checkpoint)
+    prefixes = []
+    for prefix, linears in checkpoint.linears.items():
+        parent = prefix.rpartition(".")[2]
+        if parent == "switch_mlp":
+            raise refusal(checkpoint.source, "MLX")
+        if parent == PARENTS[0] or (parent in PARENTS and _holds_experts(checkpoint, prefix, linears)):
+            prefixes.append(prefix)
+    return prefixes
+
+
+def _holds_experts(checkpoint: Checkpoint, prefix: str, linears: Any) -> bool:
+    if any(expert is not None for expert, _ in linears):
+        return True
+    return any(len(checkpoint.slice(key).get_shape()) > 2 for keys in linears.values() for key in keys.values())
 
 
 class Layer:
-    """`prefix` may have or lack its last part, `.experts`. Without `is_gated`, the tensors' names decide."""
+    """`prefix` may have or lack its last part, `.experts`.
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str, is_gated: bool | None = None) -> None:
+    The other arguments say what the caller knows of the layer. By default, config.json and the tensors' names tell.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        prefix: str,
+        is_gated: bool | None = None,
+        *,
+        is_interleaved: bool | None = None,
+        num_experts: int | None = None,
+        hidden_size: int | None = None,
+        is_transposed: bool | None = None,
+    ) -> None:
         check_method(checkpoint)
-        prefix = prefix.rstrip(".")
-        for candidate in (prefix, f"{prefix}.experts", prefix.removesuffix(".experts")):
-            self._found = _find_linears(checkpoint, candidate)
-            if self._found:
-                break
-        else:
-            known = find_layers(checkpoint)
-            hint = f"it has some under {known[0]}" if known else "nor under any other prefix"
-            raise ValueError(f"{checkpoint.source} has no experts under {prefix}: {hint}")
-        self.checkpoint, self.prefix = checkpoint, candidate
-        self._ids = {expert for expert, _ in self._found if expert is not None}  # empty if they are stacked
-        present = {name for _, name in self._found}
-        if is_gated is False and not present <= {*_UNGATED}:
-            raise ValueError(f"the experts under {self.prefix} have gate weights, but their activation takes none")
-        is_gated = present != {*_UNGATED} if is_gated is None else is_gated
-        self.names = max(_GATED, key=lambda names: len(present & {*names})) if is_gated else _UNGATED
-        self.is_fused = is_gated and len(self.names) == 2
-        self.num_experts = self._count_experts()
+        self.checkpoint = checkpoint
+        self.prefix = _find_prefix(checkpoint, prefix.rstrip("."))
+        self._linears = checkpoint.linears[self.prefix]
+        config = experts_config(checkpoint.config, self.prefix)
+        present = {name for _, name in self._linears}
+        layout = choose_layout(present, config["model_types"], is_gated)
+        for (expert, name), keys in self._linears.items():
+            if layout is None or name not in layout.linears or (expert is not None and (None, name) in self._linears):
+                gate = {None: "", True: " with a gate", False: " without a gate"}[is_gated]
+                raise ValueError(f"{next(iter(keys.values()))} fits no layout of experts{gate} that moe_ops knows")
+        assert layout is not None
+        self._layout = layout
+        self.names = layout.linears
+        self.is_fused = layout.is_fused
+        self.is_interleaved = self.is_fused and (layout.is_interleaved if is_interleaved is None else is_interleaved)
+        self.num_experts = self._count_experts(num_experts or first(config, *EXPERT_COUNTS))
+        self._hidden_size = hidden_size or config.get("hidden_size")
+        self._is_transposed = is_transposed or family_of(config).is_transposed or is_transposed
+
+    @functools.cached_property
+    def keys(self) -> set[str]:
+        return {key for keys in self._linears.values() for key in keys.values()}
 
     @property
-    def keys(self) -> set[str]:
-        return {key for keys in self._found.values() for key in keys.values()}
+    def other_keys(self) -> list[str]:
+        """The experts' tensors that are no part of a linear."""
+        keys = self.checkpoint.keys_under(self.prefix) if self.prefix.rpartition(".")[2] == PARENTS[0] else []
+        return [key for key in keys if key not in self.keys]
 
     @property
     def is_packed_already(self) -> bool:
         """Whether `save_pretrained` wrote it from a model whose experts were `QuantizedWeight`s."""
-        return any("_extra_state" in keys for keys in self._found.values())
+        return any(is_packed(self._linears.get((None, name), {})) for name in self.names)
 
-    def check_names(self) -> None:
-        """Require the weight of every linear, in a layer that is not quantised."""
-        for expert in range(self.num_experts if self._ids else 1):
-            for name in self.names:
-                self._stored(expert, name).get("weight")
+    def check_dense(self, has_bias: bool) -> None:
+        """Require unquantised linears with nothing missing and nothing more, for a loader that does not look."""
+        for batch in self._batches(range(self.num_experts), "cpu", None):
+            for stored in batch:
+                stored.views("weight")
+                extras = sorted(stored.keys.keys() - ({"weight", "bias"} if has_bias else {"weight"}))
+                if extras:
+                    raise ValueError(
+                        f"the model has no use for {stored.keys[extras[0]]}, and there is no quantization_config"
+                    )
+        self.checkpoint.release()
 
     def read(
         self,
@@ -89,52 +124,181 @@ class Layer:
         needs_bias: bool = False,
         device: Device = "cpu",
     ) -> Weights:
-        """The experts numbered `ids`, cut as `parallel.tensor_shard` would cut them."""
-        ids = range(self.num_experts) if ids is None else ids
+        """The experts numbered `ids`, cut as `parallel.tensor_shard` would cut them.
+
+        With `interleaved`, the gate and up rows of the result alternate, and otherwise they are its halves.
+        """
+        ids = range(self.num_experts) if ids is None else [int(expert) for expert in ids]
         if len(ids) == 0 or not all(0 <= expert < self.num_experts for expert in ids):
             raise ValueError(f"experts must name at least one of the {self.num_experts} experts, but is {list(ids)}")
+        if torch.device(device).type == "meta":  # the format depends on the data
+            weights = self.read(ids, tensor_parallel, interleaved=interleaved, needs_bias=needs_bias)
+            return Weights(*(None if weight is None else weight.to(device) for weight in weights))  # type: ignore[arg-type]
         if self.is_packed_already:
-            (w1, w1_bias), (w2, w2_bias) = (self._read_packed(name, device) for name in self.names)
-            held = [None if w is None else take_experts(w, ids) for w in (w1, w2, w1_bias, w2_bias)]
-            return Weights(*(held if tensor_parallel == (0, 1) else shard_layer(*held, *tensor_parallel, interleaved)))
-        is_swapped = self._is_swapped()
-        linears = [
-            [read_linear(self._stored(int(e), name, is_swapped, interleaved), needs_bias) for name in self.names]
-            for e in ids
-        ]
-        w2_format = common_format([expert[-1] for expert in linears])
-        up, down = linears[0][-2:]
-        hidden, size = down.shape
-        if up.shape != (size * (2 if self.is_fused else 1), hidden):
-            raise ValueError(f"{up.name}, {list(up.shape)}, does not fit {down.name}, {list(down.shape)}")
-        share = shard_range(size, *tensor_parallel, str(w2_format))
-        w1, w1_bias = stack([self._w1_parts(expert, share, interleaved) for expert in linears], range(hidden), device)
-        w2, w2_bias = stack([[Part(expert[-1], range(hidden))] for expert in linears], share, device, keep_order=False)
+            weights = self._read_packed(ids, tensor_parallel, needs_bias, device)
+        else:
+            weights = self._read_linears(ids, tensor_parallel, needs_bias, device)
         self.checkpoint.release()
+        if self._layout.is_gated and interleaved != self.is_interleaved:
+            return self._reorder_rows(weights, interleaved)
+        return weights
+
+    def _read_linears(
+        self, ids: Sequence[int], tensor_parallel: tuple[int, int], needs_bias: bool, device: Device
+    ) -> Weights:
+        is_swapped = self._is_swapped(ids[0])
+        limit = _CPU_BATCH_BYTES if torch.device(device).type == "cpu" else _GPU_BATCH_BYTES
+        batches = [
+            [read_linear(stored, needs_bias) for stored in batch]
+            for batch in self._batches(ids, device, limit, is_swapped)
+        ]
+        hidden, size = self._check_fit(batches[0])
+        ups = iter(share_a_format([linear for batch in batches for linear in batch[:-1]], device))
+        downs = share_a_format([batch[-1] for batch in batches], device)
+        share = shard_range(size, *tensor_parallel, str(common_format(downs)))
+        w1_parts = [self._w1_parts([next(ups) for _ in self.names[:-1]], down, share) for down in downs]
+        w1, w1_bias = stack(w1_parts, range(hidden), device)
+        w2, w2_bias = stack([[Part(down, range(hidden))] for down in downs], share, device, keep_order=False)
         return Weights(w1, w2, w1_bias, None if tensor_parallel[0] else w2_bias)
 
-    def _w1_parts(self, expert: list[Linear], share: range, interleaved: bool) -> list[Part]:
+    def _w1_parts(self, linears: list[Linear], down: Linear, share: range) -> list[Part]:
         """Rows follow the order in which w2 stores its inputs, so w2's act-order costs nothing when it runs."""
-        *linears, down = expert
-        rows: Index = share if down.order is None else down.order[share.start : share.stop]
+        rows: Index = share if down.order is None else down.order[:, share.start : share.stop]
         if not self.is_fused:
             return [Part(linear, rows) for linear in linears]
         size = down.shape[1]
-        if isinstance(rows, range):
-            pairs = range(2 * rows.start, 2 * rows.stop)
-            blocks: list[Index] = [pairs] if interleaved else [rows, range(rows.start + size, rows.stop + size)]
+        blocks: list[Index]
+        if isinstance(rows, Tensor):
+            blocks = (
+                [torch.stack([2 * rows, 2 * rows + 1], 2).flatten(1)] if self.is_interleaved else [rows, rows + size]
+            )
+        elif self.is_interleaved:
+            blocks = [range(2 * rows.start, 2 * rows.stop)]
         else:
-            blocks = [torch.stack([2 * rows, 2 * rows + 1], 1).flatten()] if interleaved else [rows, rows + size]
+            blocks = [rows, range(rows.start + size, rows.stop + size)]
         return [Part(linears[0], block) for block in blocks]
 
-    def _read_packed(self, name: str, device: Device) -> tuple[AnyWeight, Tensor | None]:
-        keys = self._found.get((None, name), {})
-        path = f"{self.prefix}.{name}."
-        state = {path + suffix: self.checkpoint.tensor(key).to(device, copy=True) for suffix, key in keys.items()}
-        self.checkpoint.release()
-        return QuantizedWeight.from_state_dict(state, path), state.get(path + "bias")
+    def _reorder_rows(self, weights: Weights, interleaved: bool) -> Weights:
+        """From halves to alternating rows, or back."""
+        w1 = weights.w1
+        if isinstance(w1, QuantizedWeight) and w1.perm is not None and w1.perm.shape[1] > 1:
+            raise ValueError(
+                f"gate and up under {self.prefix} differ in act-order, so their rows cannot be interleaved"
+            )
+        experts, count, _ = w1.shape
+        rows = torch.arange(count, device="cpu").view((2, -1) if interleaved else (-1, 2)).T.flatten()
+        bias = None if weights.w1_bias is None else weights.w1_bias[:, rows]
+        return weights._replace(w1=take_rows(w1, rows.expand(experts, -1)), w1_bias=bias)
 
-    def _count_experts(self) -> int:
+    def _read_packed(
+        self, ids: Sequence[int], tensor_parallel: tuple[int, int], needs_bias: bool, device: Device
+    ) -> Weights:
+        weights: list[AnyWeight] = []
+        biases = []
+        for name in self.names:
+            keys = self._linears.get((None, name), {})
+            path = f"{self.prefix}.{name}"
+            if is_packed(keys):
+                self._parts_of(keys, "values", path, ids)  # it checks the number of experts
+                weights.append(
+                    read_packed(self.checkpoint, path, keys, None if ids == range(self.num_experts) else ids, device)
+                )
+            else:  # a dense projection beside a packed one lies as the model's module holds it
+                dense = gather(self._parts_of(keys, "weight", path, ids), device)
+                weights.append(dense.mT.contiguous() if self._is_transposed else dense)
+            has_bias = needs_bias or "bias" in keys
+            biases.append(gather(self._parts_of(keys, "bias", path, ids), device) if has_bias else None)
+        whole = Weights(*weights, *biases)  # type: ignore[arg-type]
+        return (
+            whole if tensor_parallel == (0, 1) else Weights(*shard_layer(*whole, *tensor_parallel, self.is_interleaved))
+        )
+
+    def _parts_of(self, keys: dict[str, str], suffix: str, path: str, ids: Sequence[int]) -> list[Tensor]:
+        """Each expert's part of a stack. A tensor that describes the whole stack goes to all."""
+        if suffix not in keys:
+            raise ValueError(f"{self.checkpoint.source} has no tensor {path}.{suffix}")
+        tensor = self.checkpoint.tensor(keys[suffix])
+        if tensor.numel() == 1 or (suffix, tensor.dim()) == ("weight_shape", 1):
+            return [tensor] * len(ids)
+        if len(tensor) != self.num_experts:
+            raise ValueError(f"{keys[suffix]} must hold {self.num_experts} experts, but has shape {list(tensor.shape)}")
+        return [tensor[expert] for expert in ids]
+
+    def _entries(self, name: str, ids: Sequence[int]) -> Iterator[Entry]:
+        stacked = self._linears.get((None, name))
+        parts = {suffix: self._parts_of(stacked, suffix, name, ids) for suffix in stacked} if stacked else {}
+        for index, expert in enumerate(ids):
+            own = f"{self.prefix}.{expert}.{name}"
+            if stacked or not self._ids:
+                names = (f"{self.prefix}.{name}", own.replace("gate_up", "gate"), self.prefix)
+                yield make_entry(
+                    self.checkpoint, names, stacked or {}, {suffix: parts[suffix][index] for suffix in parts}
+                )
+            else:
+                keys = self._linears.get((expert, name), {})
+                names = (own, f"{self.prefix}.{name}.{expert}", self.prefix)
+                yield make_entry(self.checkpoint, names, keys, {s: self.checkpoint.tensor(k) for s, k in keys.items()})
+
+    def _batches(
+        self, ids: Sequence[int], device: Device, limit: int | None, is_swapped: bool = False
+    ) -> Iterator[list[Stored]]:
+        """Runs of experts that are stored alike, of up to `limit` bytes a linear: for each, one `Stored` a name."""
+        runs: list[list[tuple[Entry, ...]]] = []
+        previous = None
+        for expert in zip(*(self._entries(name, ids) for name in self.names), strict=True):
+            signature = [(e.settings, {s: (t.dtype, t.shape) for s, t in e.tensors.items()}) for e in expert]
+            size = sum(tensor.nbytes for tensor in expert[0].tensors.values())
+            if signature != previous or (limit is not None and (len(runs[-1]) + 1) * size > limit):
+                runs.append([])
+            runs[-1].append(expert)
+            previous = signature
+        for run in runs:
+            batch = []
+            for name, entries in zip(self.names, zip(*run, strict=True), strict=True):
+                is_stacked = (None, name) in self._linears
+                has_halves = self.is_fused and name == self.names[0] and not self.is_interleaved
+                batch.append(
+                    Stored(self.checkpoint, entries, device, is_stacked, is_swapped and is_stacked, has_halves)
+                )
+            yield batch
+
+    def _check_fit(self, linears: Sequence[Linear]) -> tuple[int, int]:
+        """The hidden and the intermediate size."""
+        up, down = linears[-2:]
+        hidden, size = down.shape
+        if up.shape != (size * (2 if self.is_fused else 1), hidden):
+            raise ValueError(f"{up.name}, {list(up.shape)}, does not fit {down.name}, {list(down.shape)}")
+        return hidden, size
+
+    def _is_swapped(self, expert: int) -> bool:
+        """Whether stacks are transposed. Where writers differ, it is the way in which the shapes of an expert fit."""
+        if self._ids or self._layout.is_transposed is not None:
+            return bool(self._layout.is_transposed)
+        hidden_sizes = {}
+        errors = []
+        for is_swapped in (False, True):
+            try:
+                (batch,) = self._batches([expert], "cpu", None, is_swapped)
+                hidden_sizes[is_swapped] = self._check_fit([read_linear(stored) for stored in batch])[0]
+            except ValueError as error:
+                errors.append(error)
+        if not hidden_sizes:
+            raise errors[0]
+        fitting = [way for way, size in hidden_sizes.items() if len(hidden_sizes) == 1 or size == self._hidden_size]
+        if len(fitting) == 1:
+            return fitting[0]
+        if self._is_transposed is None:
+            raise ValueError(
+                f"the stacks under {self.prefix} are square, so nothing tells their rows from their columns"
+            )
+        return self._is_transposed
+
+    @functools.cached_property
+    def _ids(self) -> set[int]:
+        """Empty if the experts are stacked."""
+        return {expert for expert, _ in self._linears if expert is not None}
+
+    def _count_experts(self, declared: Any) -> int:
         if self._ids:
             count = max(self._ids) + 1
         else:
@@ -142,40 +306,17 @@ class Layer:
             if max(map(len, shapes)) < 3:
                 raise ValueError(f"{self.prefix} holds one feed-forward network, not a stack of experts")
             count = max(shapes, key=len)[0]
-        declared = first(self.checkpoint.text_config, *EXPERT_COUNTS)
+        if count > MAX_EXPERTS:
+            raise ValueError(f"{self.prefix} has {count} experts, which is past the limit of {MAX_EXPERTS}")
         if isinstance(declared, int) and count > declared:
             raise ValueError(f"{self.prefix} has {count} experts, but config.json gives {declared}")
         return declared if isinstance(declared, int) else count
 
-    def _is_swapped(self) -> bool:
-        """Whether stacks are [E, K, N]. With a gate the shapes tell, since only w1 has a side of twice the other's."""
-        keys = [self._found.get((None, name), {}).get("weight") for name in self.names[-2:]]
-        if not (keys[0] and keys[1]):
-            return False
-        up, down = (self.checkpoint.slice(key).get_shape()[1:] for key in (keys[0], keys[1]))
-        if self.is_fused:
-            return len(up) == len(down) == 2 and up == [down[1], 2 * down[0]]
-        if len(set(up)) == 1:
-            raise ValueError(f"{keys[0]} is square, so nothing tells its rows from its columns")
-        return up[0] == self.checkpoint.text_config.get("hidden_size")
 
-    def _stored(self, expert: int, name: str, is_swapped: bool = False, interleaved: bool = False) -> Stored:
-        has_halves = self.is_fused and name == self.names[0] and not interleaved
-        aliases = (f"{self.prefix}.{expert}.{name.replace('gate_up', 'gate')}", self.prefix)
-        if not self._ids:
-            keys, path, stack_size = self._found.get((None, name), {}), f"{self.prefix}.{name}", self.num_experts
-        else:
-            keys, path, stack_size = self._found.get((expert, name), {}), f"{self.prefix}.{expert}.{name}", 0
-        return Stored(self.checkpoint, path, keys, aliases, expert, stack_size, is_swapped, has_halves)
-
-
-def _find_linears(checkpoint: Checkpoint, prefix: str) -> dict[tuple[int | None, str], dict[str, str]]:
-    """The keys of each linear, by suffix. A stack has None for its expert."""
-    names = "|".join({name for names in _GATED for name in names})
-    pattern = re.compile(rf"{re.escape(prefix)}\.(?:(\d+)\.)?({names})(?:[._](.+))?")
-    found: dict[tuple[int | None, str], dict[str, str]] = {}
-    for key in checkpoint.keys:
-        if key.startswith(prefix) and (match := pattern.fullmatch(key)):
-            expert, name, suffix = match.groups()
-            found.setdefault((None if expert is None else int(expert), name), {})[suffix or "weight"] = key
-    return found
+def _find_prefix(checkpoint: Checkpoint, prefix: str) -> str:
+    for candidate in (f"{prefix}.experts", prefix, prefix.removesuffix(".experts")):
+        if candidate in checkpoint.linears:
+            return candidate
+    known = find_layers(checkpoint)
+    hint = f"it has some under {known[0]}" if known else "nor under any other prefix"
+    raise ValueError(f"{checkpoint.source} has no experts under {prefix}: {hint}")

@@ -1,4 +1,7 @@
-"""One linear of N rows by K inputs: `Stored` is what a reader is given, and `Linear` is what it returns."""
+"""A batch of B linears of N rows by K inputs: `Stored` is what a reader is given, and `Linear` is what it returns.
+
+A batch is one projection of several experts that are stored alike, so that each step is one kernel for them all.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -8,35 +11,73 @@ import torch
 from torch import Tensor
 
 from ..contract import FLOATS, Format
-from .files import Checkpoint, first
+from .files import Checkpoint
+from .settings import Settings, first, unknown_setting
+
+Device = torch.device | str
+Shape = Sequence[int | None]  # None is any size
 
 WORDS = (torch.int32, torch.int8, torch.int16, torch.int64)
 
 
-class Codes(NamedTuple):
-    """A matrix as it lies in the file. Only the part that is asked for is read and unpacked."""
+def gather(tensors: Sequence[Tensor], device: Device) -> Tensor:
+    """Stack views of mapped files on a device. For a GPU they go through pinned memory, and the host does not wait."""
+    head = tensors[0]
+    is_upload = head.is_cpu and torch.device(device).type == "cuda"
+    staged = torch.empty((len(tensors), *head.shape), dtype=head.dtype, device=head.device, pin_memory=is_upload)
+    if head.is_floating_point() and head.element_size() == 1:  # not every such type has a kernel for stack
+        torch.stack([tensor.view(torch.uint8) for tensor in tensors], out=staged.view(torch.uint8))
+    else:
+        torch.stack(list(tensors), out=staged)
+    return staged.to(device, non_blocking=is_upload)
 
-    words: Tensor
+
+def unpack(words: Tensor, bits: int, is_shuffled: bool = False) -> Tensor:
+    """The fields of the last axis, from the low bits up: 4 bits as they are, and 8 bits as int8, less 128.
+
+    A shuffled word holds the even ones of eight values, and then the odd ones.
+    """
+    pairs = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    if bits == 8:
+        return (pairs ^ 128).view(torch.int8)
+    fields = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    return fields.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3) if is_shuffled else fields
+
+
+class Codes(NamedTuple):
+    """Matrices as they lie in their files. Only the part that is asked for is read and unpacked."""
+
+    words: Sequence[Tensor]  # one matrix for each linear of the batch
     bits: int = 0  # of a field, which is unsigned; 0 where each element is one value
-    axis: int = 1  # along which fields are packed, from the low bits up
-    places: tuple[int, ...] = ()  # the field of each value in a word, where they are not in order
+    is_transposed: bool = False  # the matrices are [K, N]
+    axis: int = 1  # the fields of a word are neighbouring inputs, or with 0, neighbouring rows
+    is_shuffled: bool = False
 
     @property
     def per_word(self) -> int:
-        return self.words.element_size() * 8 // self.bits if self.bits else 1
+        return self.words[0].element_size() * 8 // self.bits if self.bits else 1
 
-    def read(self, rows: range, columns: range, device: torch.device | str = "cpu") -> Tensor:
-        """Fields of 4 bits come as they are, and fields of 8 bits as int8, less 128."""
-        words, kept, wanted = (self.words, rows, columns) if self.axis else (self.words.T, columns, rows)
-        start, skipped = divmod(wanted.start, self.per_word)
-        fields = words[kept.start : kept.stop, start : -(-wanted.stop // self.per_word)].to(device)
-        if self.bits:
-            pairs = fields.flatten().contiguous().view(torch.uint8).view(len(kept), -1)
-            fields = (pairs ^ 128).view(torch.int8) if self.bits == 8 else torch.stack([pairs & 15, pairs >> 4], 2)
-        if self.places:
-            fields = fields.view(len(kept), -1, len(self.places))[..., list(self.places)]
-        fields = fields.flatten(1)[:, skipped : skipped + len(wanted)]
-        return fields if self.axis else fields.T
+    @property
+    def shape(self) -> tuple[int, int]:
+        """N and K, with any padding of the last word."""
+        rows, columns = self.words[0].T.shape if self.is_transposed else self.words[0].shape
+        return (rows, columns * self.per_word) if self.axis else (rows * self.per_word, columns)
+
+    def read(self, rows: range, columns: range, device: Device) -> Tensor:
+        wanted = columns if self.axis else rows
+        first_word, skipped = divmod(wanted.start, self.per_word)
+        window = [slice(rows.start, rows.stop), slice(columns.start, columns.stop)]
+        window[self.axis] = slice(first_word, count_groups(wanted.stop, self.per_word))
+        if (len(rows), len(columns)) == self.shape:
+            words = gather(self.words, device)
+        else:
+            index = tuple(reversed(window) if self.is_transposed else window)
+            words = gather([matrix[index] for matrix in self.words], device)
+        if self.is_transposed == bool(self.axis):  # bring the packed axis last
+            words = words.mT
+        fields = unpack(words, self.bits, self.is_shuffled) if self.bits else words
+        fields = fields[..., skipped : skipped + len(wanted)]
+        return fields if self.axis else fields.mT
 
 
 class Linear(NamedTuple):
@@ -45,64 +86,102 @@ class Linear(NamedTuple):
     format: Format
     shape: tuple[int, int]
     codes: Codes
-    scale: Tensor | None = None  # [N, groups]
-    zp: Tensor | None = None  # [N, groups]
-    global_scale: Tensor | None = None  # [N]
-    order: Tensor | None = None  # [K]: the inputs, sorted by group, where act-order has shuffled them
+    scale: Tensor | None = None  # [B, N, groups]
+    zp: Tensor | None = None  # [B, N, groups]
+    global_scale: Tensor | None = None  # [B, N]
+    order: Tensor | None = None  # [B, K] on the CPU: the inputs, sorted by group, where act-order has shuffled them
     input_scale: Tensor | None = None
-    bias: Tensor | None = None
-    name: str = ""
+    bias: Tensor | None = None  # [B, N]
+    name: str = ""  # of the batch's first
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.codes.words)
+
+
+class Entry(NamedTuple):
+    """One linear in a checkpoint."""
+
+    name: str
+    keys: dict[str, str]  # by suffix
+    tensors: dict[str, Tensor]  # by suffix: views of the mapped files, and of a stack, one expert's part
+    settings: Settings  # with any overrides that are this linear's
 
 
 @dataclass
 class Stored:
-    """One linear's tensors by suffix, and the checkpoint's settings. Every refusal names its cause."""
+    """Linears with the same settings, suffixes, shapes and dtypes. Every refusal names its cause."""
 
     checkpoint: Checkpoint
-    name: str
-    keys: dict[str, str]
-    aliases: tuple[str, ...] = ()  # other names by which the settings may know this linear
-    expert: int = 0
-    stack_size: int = 0  # 0 unless the tensors hold all experts
-    is_swapped: bool = False  # matrices are stored as [K, N]
+    entries: Sequence[Entry]
+    device: Device = "cpu"
+    is_stacked: bool = False  # the keys hold all experts
+    is_swapped: bool = False  # every matrix is the transpose of what its format says
     has_halves: bool = False  # gate rows, then up rows
     used: set[str] = field(default_factory=set)
 
-    def get(
-        self, *suffixes: str, shape: Sequence[int | None] | None = None, dtypes: Collection[torch.dtype] = FLOATS
-    ) -> Tensor:
-        """The tensor under the first suffix that exists. None in `shape` is any size."""
+    def __post_init__(self) -> None:
+        self.name, self.keys, self.tensors, self.settings = self.entries[0]
+
+    def views(
+        self, *suffixes: str, shape: Shape | None = None, dtypes: Collection[torch.dtype] = FLOATS
+    ) -> list[Tensor]:
+        """Each linear's tensor under the first suffix that exists, unread and never swapped."""
         suffix = next((suffix for suffix in suffixes if suffix in self.keys), None)
         if suffix is None:
             separator = "_" if self.name + "_" in "".join(self.keys.values()) else "."
             names = " or ".join(self.name + separator + suffix for suffix in suffixes)
             raise ValueError(f"{self.checkpoint.source} has no tensor {names}")
         self.used.add(suffix)
-        key = self.keys[suffix]
-        tensor = self.checkpoint.tensor(key)
-        if self.stack_size and tensor.numel() > 1 and (suffix, tensor.dim()) != ("weight_shape", 1):
-            if len(tensor) != self.stack_size:
-                raise ValueError(f"{key} must hold {self.stack_size} experts, but has shape {list(tensor.shape)}")
-            tensor = tensor[self.expert]
-        tensor = tensor.T if self.is_swapped and tensor.dim() == 2 else tensor
-        if tensor.dtype not in dtypes:
-            raise self.misfit(suffix, f"be {' or '.join(map(str, dtypes))}, but is {tensor.dtype}")
-        if shape is not None and (
-            tensor.dim() != len(shape) or any(a not in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
-        ):
-            wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise self.misfit(suffix, f"have shape [{wanted}], but has {list(tensor.shape)}")
-        return tensor
+        head = self.tensors[suffix]
+        if head.dtype not in dtypes:
+            raise self.misfit(suffix, f"be {' or '.join(map(str, dtypes))}, but is {head.dtype}")
+        if shape is not None:
+            shape = shape[::-1] if self.is_swapped and len(shape) == 2 else shape
+            if head.dim() != len(shape) or any(a not in (None, b) for a, b in zip(shape, head.shape, strict=True)):
+                wanted = ", ".join("any" if size is None else str(size) for size in shape)
+                raise self.misfit(suffix, f"have shape [{wanted}], but has {list(head.shape)}")
+        if head.numel() == 0:
+            raise self.misfit(suffix, "not be empty")
+        return [entry.tensors[suffix] for entry in self.entries]
+
+    def get(
+        self,
+        *suffixes: str,
+        shape: Shape | None = None,
+        dtypes: Collection[torch.dtype] = FLOATS,
+        device: Device | None = None,
+    ) -> Tensor:
+        """A small tensor, read for the whole batch: [B, *shape]."""
+        batch = gather(self.views(*suffixes, shape=shape, dtypes=dtypes), device or self.device)
+        return batch.mT if self.is_swapped and batch.dim() == 3 else batch
+
+    def codes(
+        self,
+        suffix: str,
+        dtypes: Collection[torch.dtype],
+        bits: int = 0,
+        shape: Shape = (None, None),
+        is_transposed: bool = False,
+    ) -> Codes:
+        return Codes(self.views(suffix, shape=shape, dtypes=dtypes), bits, is_transposed != self.is_swapped)
 
     def per_row(self, *suffixes: str, rows: int, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
-        """A scale that is stored for the whole matrix, for gate and up apart, or for each row, as [N]."""
-        scale = as_factor(self.get(*suffixes, dtypes=dtypes)).flatten()
-        if len(scale) not in (1, rows, 2 if self.has_halves else 1):
-            raise self.misfit(suffixes, f"have 1 or {rows} values, but has {len(scale)}")
-        return scale.repeat_interleave(rows // len(scale))
+        """A scale that is stored for the whole matrix, for gate and up apart, or for each row, as [B, N]."""
+        scale = as_factor(self.get(*suffixes, dtypes=dtypes)).reshape(len(self.entries), -1)
+        count = scale.shape[1]
+        if count not in (1, rows, 2 if self.has_halves else 1):
+            raise self.misfit(suffixes, f"have 1 or {rows} values, but has {count}")
+        return scale.repeat_interleave(rows // count, 1)
 
-    def misfit(self, suffixes: str | Sequence[str], complaint: str) -> ValueError:
-        key = first(self.keys, *([suffixes] if isinstance(suffixes, str) else suffixes))
+    def require(self, suffixes: str | Sequence[str], holds: Tensor, complaint: str) -> None:
+        """Refuse the first linear in which `holds`, [B, ...], is not true everywhere."""
+        by_linear = holds.reshape(len(holds), -1).all(1).tolist()
+        if not all(by_linear):
+            raise self.misfit(suffixes, complaint, by_linear.index(False))
+
+    def misfit(self, suffixes: str | Sequence[str], complaint: str, index: int = 0) -> ValueError:
+        key = first(self.entries[index].keys, *([suffixes] if isinstance(suffixes, str) else suffixes))
         return ValueError(f"going by {self.checkpoint.settings_file}, {key} must {complaint}")
 
     def choice(self, setting: str, value: Any, choices: Collection[Any]) -> Any:
@@ -112,18 +191,32 @@ class Stored:
                 return choice
         raise self.refusal(f"{setting} is {value!r}, and moe_ops reads {', '.join(map(str, choices))}")
 
+    def setting(self, name: str, choices: Sequence[Any], section: Settings | None = None) -> Any:
+        """A setting with a few known values, of which the first is its default."""
+        return self.choice(
+            name, first(self.settings if section is None else section, name, default=choices[0]), choices
+        )
+
     def size(self, setting: str, value: Any) -> int:
         """A group or block size, where 0 is the whole row."""
-        if value is not None and (not isinstance(value, int) or value < -1):
+        if value is not None and (type(value) is not int or value < -1):
             raise self.refusal(f"{setting} must be a size or -1, but is {value!r}")
         return max(value or 0, 0)
+
+    def check_known(self, section: Settings, known: Collection[str]) -> None:
+        key = unknown_setting(section, known)
+        if key is not None:
+            raise self.refusal(
+                f"{key} is {section[key]!r:.80}. moe_ops does not know that setting, which may change what the tensors "
+                "mean: if it does not, delete it"
+            )
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"cannot read {self.name}: in {self.checkpoint.settings_file}, {reason}")
 
 
 def count_groups(size: int, group_size: int) -> int:
-    return -(-size // group_size) if group_size else 1
+    return (size + group_size - 1) // group_size if group_size else 1
 
 
 def as_factor(scale: Tensor) -> Tensor:
@@ -135,11 +228,12 @@ def read_order(stored: Stored, suffix: str, columns: int, group_size: int, is_ne
     """The inputs sorted by their group, or None if they are in that order already."""
     if not is_needed and suffix not in stored.keys:
         return None
-    groups = stored.get(suffix, shape=(columns,), dtypes=WORDS).long()
-    in_order = torch.arange(columns) // (group_size or columns)
-    if groups.equal(in_order) or (not is_needed and (groups == -1).all()):
+    groups = stored.get(suffix, shape=(columns,), dtypes=WORDS, device="cpu").long()
+    in_order = torch.arange(columns, device="cpu") // (group_size or columns)
+    if not is_needed:
+        groups = torch.where((groups == -1).all(1, keepdim=True), in_order, groups)  # -1 is "not set"
+    if (groups == in_order).all():
         return None
     ranked, order = groups.sort(stable=True)
-    if not ranked.equal(in_order):
-        raise stored.misfit(suffix, f"put {group_size or columns} inputs in each group")
+    stored.require(suffix, ranked == in_order, f"put {group_size or columns} inputs in each group")
     return order

@@ -8,8 +8,9 @@ from .generation import capture
 from .layout import lay_out
 from .loading import from_pretrained
 from .preparation import prepare
+from .quantizer import MoeOpsConfig
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 
-__all__ = ["capture", "from_pretrained", "lay_out", "prepare"]
+__all__ = ["MoeOpsConfig", "capture", "from_pretrained", "lay_out", "prepare"]

@@ -4,7 +4,7 @@ Codes and scales are copied, never rounded again, so a slice holds exactly the w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -104,6 +104,22 @@ def take_experts(weight: AnyWeight, ids: Sequence[int]) -> AnyWeight:
         return weight[list(ids)]
     tensors = {name: t.clone() if name == "input_scale" else t[list(ids)] for name, t in weight.named_buffers()}
     return QuantizedWeight(weight.format, weight.columns, **tensors)
+
+
+def join_experts(batches: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
+    """Concatenate batches of experts' tensors as they come, so that only one batch is ever held twice."""
+    stacks: dict[str, Tensor] = {}
+    start = 0
+    for tensors in batches:
+        stop = start + len(tensors["values"])
+        for name, tensor in tensors.items():
+            if name not in stacks:
+                stacks[name] = tensor.new_empty(count, *tensor.shape[1:])
+            elif stacks[name].dtype != tensor.dtype:
+                stacks[name] = stacks[name].to(torch.promote_types(stacks[name].dtype, tensor.dtype))
+            stacks[name][start:stop] = tensor
+        start = stop
+    return stacks
 
 
 def shard_layer(

@@ -68,12 +68,16 @@ class QuantizedWeight(nn.Module):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.buffers())
 
+    def forward(self) -> dict[str, Any]:
+        """The tensors by name. Whatever computes with them asks here, where accelerate brings back offloaded ones."""
+        return dict(self._buffers)
+
     def record(self) -> Weight:
-        return Weight(self.values, self._parsed_format, None, *(getattr(self, name) for name in TENSORS[1:]))
+        return Weight(format=self._parsed_format, **self.forward())
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         record = self.record()
-        real = torch.empty(self.shape, dtype=dtype, device=self.device)
+        real = torch.empty(self.shape, dtype=dtype, device=record.values.device)
         for expert in range(len(real)):
             real[expert] = expand_expert(record, expert, self.columns, dtype)
         return real

@@ -175,7 +175,7 @@ def in_stacks(separator=".", swap=False):
                 for name in ("gate", "up", "down")
             )
             joined = gate * torch.tensor([2, 1]) if suffix == "weight_shape" else torch.cat([gate, up], 1)
-            ending = f".{suffix}" if separator == "." else suffix.removeprefix("weight")
+            ending = f".{suffix}" if separator == "." else f"_{suffix}".removeprefix("_weight")
             for name, tensor in (("gate_up_proj", joined), ("down_proj", down)):
                 saved.tensors[f"{PREFIX}.{name}{ending}"] = tensor.mT if swap else tensor
 
@@ -232,6 +232,13 @@ def edited(tmp_path, name, edits):
         ),
         ("awq", [settings("version", format="GEMM"), beside("quantize_config.json")]),
         ("awq", [mixtral_names, in_text_config]),
+        ("awq", [settings(iters=200, autoround_version="0.4", rotation=None), config(moe_router_softcap=30.0)]),
+        ("awq", [settings("version", quant_method="auto-round", packing_format="auto_round:auto_awq", sym=False)]),
+        (ACT_ORDER, [as_method(quant_method="auto-round", packing_format="auto_round:gptqmodel", group_size=32)]),
+        ("ct-nvfp4", [as_method(quant_method="auto-round", bits=4, data_type="nv_fp", act_bits=4)]),
+        ("ct-nvfp4", [in_stacks("_")]),
+        ("ct-int8-asym", [remove("weight_shape"), in_stacks("_")]),
+        ("modelopt-nvfp4", [as_method(quant_method="fp8", moe_quant_algo="NVFP4")]),
         (
             "gptq-int8",
             [respell(bits="wbits", group_size="q_group_size"), settings("quant_method", "checkpoint_format")],
@@ -485,6 +492,20 @@ def test_every_needed_tensor_is_missed_by_name(name, tmp_path):
         ("awq", [settings(quant_method="aqlm")], "aqlm"),
         ("awq", [config(quantization_config=None)], "no quantization_config"),
         ("awq", [config(quantization_config="awq")], "config.json is damaged"),
+        ("awq", [settings(rotation="hadamard")], "rotation is 'hadamard'. moe_ops does not know"),
+        ("awq", [config(expert_output_norm=True)], "expert_output_norm"),
+        ("awq", [config(moe_swiglu_clip=[3.0, 3.0])], "moe_swiglu_clip"),
+        ("awq", [add("0.gate_up_proj.weight", torch.ones(2, 2))], "gate_up_proj.weight fits no layout"),
+        ("awq", [add("1000000000.up_proj.weight", torch.ones(2, 2))], "past the limit"),
+        ("gptq-v1-sym", [settings(format="gptq_v2")], "another spelling of format"),
+        ("gptq-v1-sym", [settings(dynamic={".*up_proj": {"adapter": {"rank": 8}}})], "adapter"),
+        (ACT_ORDER, [settings(sym=True)], "qzeros must .* since sym is true"),
+        ("ct-int8-asym", [weights(symmetric=True)], "weight_zero_point must hold only zeros"),
+        ("ct-int4-sym-g32", [weights(sub_block_structure=[2, 2])], "sub_block_structure"),
+        ("ct-int4-sym-g32", [settings(moe_sparsity_config={"method": "novice"})], "moe_sparsity_config"),
+        ("fp8-block", [add("0.up_proj.weight_zero_point", torch.ones(1))], "weight_zero_point must hold only zeros"),
+        ("fp8-block", [settings(weight_scale_semantics="log")], "weight_scale_semantics is 'log'"),
+        ("fp8-block", [settings(fmt="e4m3fnuz")], "e4m3fnuz"),
         ("awq", [config(num_experts=5)], r"experts\.4\.gate_proj"),
         ("awq", [config(num_experts=3)], "has 4 experts, but config.json gives 3"),
         ("awq", [config(hidden_act="mish")], "mish"),

@@ -231,8 +231,6 @@ def test_a_packed_model_is_an_ordinary_one(name, device, tmp_path):
     model.save_pretrained(tmp_path)
     assert logits(hf.from_pretrained(tmp_path, device_map=device)).equal(wanted)
     assert moe_ops.Experts.from_pretrained(tmp_path, PREFIX, experts=[1], tensor_parallel=(1, 2)).num_experts == 1
-    with pytest.raises(ValueError, match=r"moe_ops\.hf\.from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_compiles_to_the_fused_operator(model, wanted)
 
 
@@ -350,7 +348,7 @@ def test_a_missing_unquantised_expert_is_named(format, tmp_path):
         ({"hidden_size": "wide"}, {}, r"config\.json"),
         ({"hidden_act": "SILU"}, {}, r"config\.json gives the name 'SILU'"),
         ({"rope_parameters": {"rope_type": "odd", "rope_theta": 1e4}}, {}, r"config\.json gives the name 'odd'"),
-        ({"model_type": "novel"}, {}, "novel"),
+        ({"model_type": "novel", "architectures": ["NovelForCausalLM"]}, {}, "novel"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "hqq"),
         ({}, {"quantize": "int4"}, "quantised already"),
         ({"quantization_config": None}, {"quantize": "int3"}, "int3"),
