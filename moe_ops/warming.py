@@ -34,8 +34,10 @@ def warm_up(
         like = torch.empty(0, dtype=dtype or next(floats, torch.bfloat16), device=device)
         if isinstance(layer, MoE):
             _run_layer(layer, like, max_tokens)
-        elif isinstance(layer, Linear):
+        elif isinstance(layer, Linear | nn.Linear):
             _run_tokens(layer, layer.in_features, like, max_tokens)
+        elif hasattr(layer, "fused_width"):
+            _run_tokens(lambda x, block=layer: block(x[None]), layer.fused_width, like, max_tokens)  # type: ignore[misc, arg-type]
         elif isinstance(layer, Experts):
             for picks in [its_top_k] if its_top_k else USUAL_TOP_KS:
                 _run_experts(layer, layer.w2.shape[1], picks, like, max_tokens, torch.int32, torch.float32)
@@ -45,7 +47,10 @@ def warm_up(
 
 def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, int | None]]:
     top_k = getattr(module, "top_k", top_k)
-    if isinstance(module, MoE | Experts | Linear):
+    is_ours_in_transformers = hasattr(module, "fused_width") or (
+        isinstance(module, nn.Linear) and hasattr(module, "packed")
+    )
+    if isinstance(module, MoE | Experts | Linear) or is_ours_in_transformers:
         yield module, top_k
     elif hasattr(module, "is_concatenated") and module.config._experts_implementation == "moe_ops":
         yield module, getattr(module.config, "num_experts_per_tok", top_k)

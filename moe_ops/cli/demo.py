@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..tuning import device_name
-from ..warming import warm_up
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "Explain in two sentences what a mixture of experts is."
@@ -19,10 +18,10 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
 
     from .. import hf
 
-    # Most CPUs have no fast 16-bit products, and GPUs before Ampere none in bfloat16.
-    has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16 if has_bfloat16 else torch.float16
-    ours = hf.from_pretrained(model, quantize=quantize, dtype=dtype, device_map=device)
+    is_cpu = torch.device(device).type == "cpu"
+    has_bfloat16 = is_cpu or torch.cuda.is_bf16_supported(including_emulation=False)  # GPUs before Ampere have none
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float16
+    ours = hf.capture(hf.from_pretrained(model, quantize=quantize, dtype=dtype, device_map=device))
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
@@ -33,7 +32,6 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
     inputs, length = inputs.to(device), inputs["input_ids"].shape[1]
 
     print(f"{model} in {str(dtype).removeprefix('torch.')} on {device_name(ours.device)}\n\n> {prompt}\n", flush=True)
-    warm_up(ours, max_tokens=length)
     streamer = transformers.TextStreamer(
         tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
@@ -46,8 +44,12 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
         print("transformers: not timed, since it cannot be relied on to read quantised experts")
         return
     transformers.logging.disable_progress_bar()
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device)
-    _report(f"transformers' default, {theirs.config._experts_implementation}", theirs, inputs, count)
+    # Most CPUs have no fast 16-bit GEMM, so transformers may do better there in float32, at twice the memory.
+    for its_dtype in (dtype, torch.float32) if is_cpu else (dtype,):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=its_dtype, device_map=device)
+        name = f"transformers' default, {theirs.config._experts_implementation}"
+        _report(name if its_dtype == dtype else f"{name}, in float32", theirs, inputs, count)
+        del theirs
 
 
 def _report(name: str, model: Any, inputs: Any, tokens: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contract import ops
-from ..functional import MoeOutput, as_list, linear
+from ..functional import MoeOutput, as_list, linear, suit_chunks_to_training
 from ..quant import QuantizedWeight
 from .forward import NAME, expert_options, held_weight
 from .layout import find_experts, may_be_sharded, projections
@@ -45,6 +45,11 @@ def fuse_blocks(model: nn.Module) -> None:
 
 class FusedBlock(Mixin):
     _fusion: _Fusion | None = None
+
+    @property
+    def fused_width(self) -> int:
+        """The hidden size, for `warm_up`. A block that is no longer recognised has no such attribute."""
+        return _named(self, self._fusion.recipe.router).shape[1]  # type: ignore[union-attr]
 
     def fuse(self) -> None:
         self._fusion = None  # so that a probe runs the block's own forward
@@ -133,6 +138,7 @@ def _forward(block: Any, fusion: _Fusion, x: Tensor) -> Any:
         shared = shared_arguments(mlp, recipe.shared_mlp, fusion.joined, options)  # type: ignore[arg-type]
     if shared is not None and gate is not None:
         options["shared_gate"] = gate
+    suit_chunks_to_training(x, options)
     result = MoeOutput(*ops.fused_moe.default(x, router, *weights, *shared or ([], []), **recipe.routing, **options))
 
     out = result.out

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ..contract import ops
-from ..functional import combine, sort_tokens, unwrap
+from ..functional import combine, sort_tokens, suit_chunks_to_training, unwrap
 from .gates import fused_gate
 from .layout import projections, settle
 
@@ -23,6 +23,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     w1 = _weight(module, up, "w1", options)
     w2 = _weight(module, down, "w2", options)
     x = _as_input(hidden_states, w1)
+    suit_chunks_to_training(x, options)
     return ops.fused_experts.default(x, w1, w2, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
 

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-ALIGNMENT = 16  # in bytes. A mapped file gives only 8
-
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
     """The modules that call `experts_forward`, by name."""
@@ -26,8 +24,8 @@ def projections(module: Any) -> tuple[str, str]:
 def lay_out(model: nn.Module, training: bool = False) -> None:
     """Move dense expert weights to the layout of the CUDA kernels, or with `training` back to transformers' own.
 
-    Shapes and values stay the same. An eager call does either by itself, so this is for a model whose first call of
-    that kind is compiled. Weights that are being trained stay as they are.
+    Shapes and values stay the same. An eager call on a GPU does either by itself, so this is for a model whose first
+    call of that kind is compiled. Weights that are being trained stay as they are.
     """
     for module in find_experts(model).values():
         vars(module).pop("_is_in_a_graph", None)
@@ -37,14 +35,6 @@ def lay_out(model: nn.Module, training: bool = False) -> None:
             weight = getattr(module, name)
             if type(weight) is nn.Parameter:
                 _move(weight, module.is_transposed and not training and _may_reorder(module, weight))
-
-
-def align(model: nn.Module) -> None:
-    for module in find_experts(model).values():
-        for name in projections(module):
-            weight = getattr(module, name)
-            if type(weight) is nn.Parameter and not module.is_transposed:
-                _move(weight, False)
 
 
 def settle(module: Any, weight: Tensor) -> None:
@@ -57,7 +47,9 @@ def settle(module: Any, weight: Tensor) -> None:
         pass
     elif needs_gradient:
         _restore(module, weight)
-    elif weight.is_cuda and torch.cuda.is_current_stream_capturing():
+    elif not weight.is_cuda:  # the CPU kernels read any layout
+        pass
+    elif torch.cuda.is_current_stream_capturing():
         module._is_in_a_graph = True
     elif weight.is_contiguous() and _may_reorder(module, weight):
         is_held_in_place = may_be_sharded() or module.__dict__.get("_is_in_a_graph")
@@ -93,7 +85,7 @@ _restore_outside_the_graph = torch.compiler.disable(
 
 def _move(weight: Tensor, transposes: bool) -> None:
     rows = weight.data.mT if transposes else weight.data
-    if not weight.is_meta and (not rows.is_contiguous() or rows.data_ptr() % ALIGNMENT):
+    if not weight.is_meta and not rows.is_contiguous():
         with torch.inference_mode(weight.is_inference()):
             rows = rows.clone(memory_format=torch.contiguous_format)
             weight.data = rows.mT if transposes else rows

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..backends import cpu
 from ..functional import linear
 from ..quant import QuantizedWeight
 from .adapters import refuse_if_targeted
@@ -50,7 +51,7 @@ class PackedLinear(nn.Linear):
         self.__class__ = nn.Linear  # type: ignore[assignment]
         self.register_parameter("weight", weight)
         if vars(self).get("batch_invariant"):
-            InvariantLinear.mix_into(self)
+            DenseLinear.mix_into(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -63,11 +64,28 @@ class PackedLinear(nn.Linear):
         return super().named_parameters(*args, **kwargs)
 
 
-class InvariantLinear(Mixin):
-    """A dense linear that gives a row the same bits in any batch, which cuBLAS does not."""
+class DenseLinear(Mixin):
+    """A dense linear that runs on our kernels where they are faster, or must give a row the same bits in any batch."""
+
+    batch_invariant = False
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, batch_invariant=True)
+        weight = self.weight
+        if self.batch_invariant:
+            return linear(input, weight, self.bias, batch_invariant=True)
+        if is_faster_on_the_cpu(weight) and input.dtype == weight.dtype and not torch.is_grad_enabled():
+            return linear(input, weight, self.bias)
+        return nn.functional.linear(input, weight, self.bias)
+
+
+# With these instructions, PyTorch's own 16-bit GEMM is the faster one for prompts.
+_HAS_16_BIT_GEMM = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+_HAS_CPU_KERNELS = cpu.unavailable() is None
+
+
+def is_faster_on_the_cpu(weight: Tensor) -> bool:
+    is_16_bit = type(weight) is nn.Parameter and weight.dtype in (torch.bfloat16, torch.float16)
+    return is_16_bit and weight.is_cpu and _HAS_CPU_KERNELS and not _HAS_16_BIT_GEMM
 
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta", "requires_grad", "grad")

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from ..quant import QuantizedWeight
 from .adapters import guard_against_adapters
 from .blocks import fuse_blocks
-from .layout import align, find_experts, may_be_sharded
-from .linear import InvariantLinear, PackedLinear
+from .layout import find_experts
+from .linear import DenseLinear, PackedLinear, is_faster_on_the_cpu
 
 
 def prepare(model: Any, batch_invariant: bool = False) -> Any:
@@ -24,14 +24,12 @@ def prepare(model: Any, batch_invariant: bool = False) -> Any:
     for module in model.modules():
         if isinstance(module, PackedLinear):
             module.like = module.like.to(model.dtype)
-        if batch_invariant and (isinstance(module, PackedLinear) or hasattr(module, "is_concatenated")):
+        elif type(module) is nn.Linear and (batch_invariant or is_faster_on_the_cpu(module.weight)):
+            DenseLinear.mix_into(module)
+        if batch_invariant and (isinstance(module, PackedLinear | DenseLinear) or hasattr(module, "is_concatenated")):
             module.batch_invariant = True
-        elif batch_invariant and type(module) is nn.Linear:
-            InvariantLinear.mix_into(module)
         if isinstance(module, PreTrainedModel) and any(isinstance(m, QuantizedWeight) for m in module.modules()):
             vars(module)["num_parameters"] = functools.partial(_num_parameters, _contents(module))
-    if not may_be_sharded():
-        align(model)
     guard_against_adapters(model)
     fuse_blocks(model)
     return model

@@ -181,7 +181,7 @@ class _Probe:
             experts=self.experts,
             router=router,
             vectors=roles,
-            routing=routing._replace(scale=scale)._asdict(),
+            routing=_without_defaults(routing._replace(scale=scale)),
             logits_are_float32=self._precisions(results, router),
             shared=self.shared,
             shared_gate=gates[0] if gates else None,
@@ -249,6 +249,12 @@ class _Probe:
         with torch.random.fork_rng(devices=[]):
             self.block.train()
             return self._run(self.x, self.tensors)[0].equal(wanted)
+
+
+def _without_defaults(routing: Routing) -> dict[str, Any]:
+    """Each argument costs an eager call host time."""
+    usual = Routing(0, "softmax", True, 1, 1, 1.0)
+    return {name: value for name, value in routing._asdict().items() if value != getattr(usual, name)}
 
 
 def _field(value: Any, known: dict[str, Tensor]) -> str | None:

@@ -30,17 +30,20 @@ def stacks(model):
 
 
 def is_laid_out(model):
-    return all(weight.mT.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in stacks(model))
+    return all(weight.mT.is_contiguous() for weight in stacks(model))
 
 
 def resume(load, folder, optimizer_class, steps):
-    """Evaluates before the optimiser exists, and between each backward pass and its step."""
+    """Asks for the layout of inference before the optimiser exists, and between each backward pass and its step."""
     model = load(folder)
-    tiny.logits(model)
+    lays_out = model.config._experts_implementation == "moe_ops"
+    infer = (lambda *unused: hf.lay_out(model)) if lays_out else lambda *unused: None
+    infer()
+    assert not lays_out or is_laid_out(model)
     optimizer = optimizer_class(model.parameters())
     if (folder / "optimizer.pt").exists():
         optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
-    optimizer.register_step_pre_hook(lambda *unused: tiny.logits(model) is None or None)
+    optimizer.register_step_pre_hook(infer)
     tiny.train(model, optimizer, steps)
     model.save_pretrained(folder / "next")
     torch.save(optimizer.state_dict(), folder / "next" / "optimizer.pt")
@@ -64,13 +67,15 @@ def test_optimizer_state_passes_to_and_from_transformers(model_type, load, optim
 
 
 @pytest.mark.parametrize("load", [load_plainly, hf.from_pretrained])
-def test_the_first_inference_call_lays_weights_out(load, device, tmp_path):
+def test_the_first_inference_call_on_a_gpu_lays_weights_out(load, device, tmp_path):
     tiny.gpt_oss(**SIZES).save_pretrained(tmp_path)
     model = load(tmp_path, dtype=torch.float16, device_map=device)
     parameters, values = list(model.parameters()), copy.deepcopy(model.state_dict())
     with torch.inference_mode():
         model(torch.tensor([tiny.TOKENS], device=device))
-    assert is_laid_out(model) and all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert is_laid_out(model) == (device == "cuda") and all(
+        a is b for a, b in zip(parameters, model.parameters(), strict=True)
+    )
     torch.testing.assert_close(model.state_dict(), values, atol=0, rtol=0)
     if device == "cuda":
         w1, w2 = (weight.detach().mT for weight in stacks(model)[:2])

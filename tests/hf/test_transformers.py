@@ -49,11 +49,6 @@ def experts_of(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
-def is_laid_out(model):
-    rows = [w.mT if e.is_transposed else w for e in experts_of(model) for w in (e.gate_up_proj, e.down_proj)]
-    return all(w.is_contiguous() and w.data_ptr() % 16 == 0 for w in rows)
-
-
 def operators(function, *arguments):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*arguments)
@@ -235,13 +230,12 @@ def test_a_packed_model_is_an_ordinary_one(name, device, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", [*MODELS, "llama4_text"])
-def test_unquantised_models_load_in_the_fast_layout(model_type, tmp_path):
+def test_unquantised_models_load_fused(model_type, tmp_path):
     model = tiny(model_type)
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     loaded = hf.from_pretrained(tmp_path)
     assert "fused_moe" in operators(logits, loaded)
     assert relative_error(logits(loaded), logits(model)) < 1e-4
-    assert is_laid_out(loaded)
 
 
 def load_plainly(folder, implementation="moe_ops", **options):
