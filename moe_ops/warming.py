@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .nn import Experts, Linear, MoE
+from .offload import CachedExperts
 
 USUAL_TOP_KS = (1, 2, 4, 6, 8)
 
@@ -27,7 +28,8 @@ def warm_up(
     if not layers:
         raise ValueError(f"module must hold experts that run on moe_ops, but this {type(module).__name__} has none")
     for layer, its_top_k in layers:
-        device = next(itertools.chain(layer.parameters(), layer.buffers())).device
+        caches = (part for part in layer.modules() if isinstance(part, CachedExperts))  # their weights are on the host
+        device = next(itertools.chain(caches, layer.parameters(), layer.buffers())).device
         if device.type != "cuda":
             continue
         floats = (p.dtype for p in itertools.chain(layer.parameters(), module.parameters()) if p.element_size() > 1)
@@ -38,7 +40,7 @@ def warm_up(
             _run_tokens(layer, layer.in_features, like, max_tokens)
         elif hasattr(layer, "fused_width"):
             _run_tokens(lambda x, block=layer: block(x[None]), layer.fused_width, like, max_tokens)  # type: ignore[misc, arg-type]
-        elif isinstance(layer, Experts):
+        elif isinstance(layer, Experts | CachedExperts):
             for picks in [its_top_k] if its_top_k else USUAL_TOP_KS:
                 _run_experts(layer, layer.w2.shape[1], picks, like, max_tokens, torch.int32, torch.float32)
         else:
@@ -50,10 +52,11 @@ def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, in
     is_ours_in_transformers = hasattr(module, "fused_width") or (
         isinstance(module, nn.Linear) and hasattr(module, "packed")
     )
-    if isinstance(module, MoE | Experts | Linear) or is_ours_in_transformers:
+    if isinstance(module, MoE | Experts | CachedExperts | Linear) or is_ours_in_transformers:
         yield module, top_k
     elif hasattr(module, "is_concatenated") and module.config._experts_implementation == "moe_ops":
         yield module, getattr(module.config, "num_experts_per_tok", top_k)
+        return  # a cache inside it is prepared through it
     for child in module.children():
         is_shared = isinstance(module, MoE) and child is module.shared_expert
         yield from _find_layers(child, 1 if is_shared else top_k)
@@ -63,7 +66,7 @@ def _run_layer(layer: MoE, like: Tensor, max_tokens: int) -> None:
     """Of a layer that is not one operator, only the router: its experts may wait for other ranks."""
     if layer.is_fused():
         _run_tokens(layer.run, layer.get_submodule("experts").w2.shape[1], like, max_tokens)
-    elif experts := next((module for module in layer.modules() if isinstance(module, Experts)), None):
+    elif experts := next((module for module in layer.modules() if isinstance(module, Experts | CachedExperts)), None):
         layer.route(like.new_zeros(1, experts.w2.shape[1]))
 
 

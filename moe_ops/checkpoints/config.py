@@ -9,6 +9,7 @@ from .settings import first
 
 Config = dict[str, Any]
 
+TOP_KS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 # Far above any real model, and low enough that nothing is slow to fail.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import activate
-from ..checkpoints.config import EXPERT_COUNTS, activation_name
+from ..checkpoints.config import EXPERT_COUNTS, TOP_KS, activation_name
 from ..contract import ACTIVATIONS, Activation, Format, parse_format
 from ..functional import AnyWeight, fused_experts
 from ..quant import QuantizedWeight
@@ -55,7 +55,7 @@ PRESETS = {
 }
 _CONFIG_KEYS = (
     EXPERT_COUNTS,
-    ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
+    TOP_KS,
     ("hidden_size",),
     ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
 )

@@ -18,9 +18,10 @@ _EXPERT_ADAPTER = re.compile(r"(^|\.)(experts|input_linear|output_linear)\.(.+\.
 
 
 def guard_against_adapters(model: Any) -> None:
-    modules = [module for module in find_experts(model).values() if not isinstance(module.down_proj, Tensor)]
+    experts = find_experts(model).values()
+    modules = [module for module in experts if not isinstance(module.down_proj, Tensor) or hasattr(module, "cached")]
     for module in modules:
-        _PackedExperts.mix_into(module)
+        FrozenExperts.mix_into(module)
     if modules and "_load_pretrained_model" not in vars(model):
         model.register_load_state_dict_pre_hook(_check_state_dict)  # how PeftModel loads
         model._load_pretrained_model = _load_and_check  # how transformers' load_adapter does
@@ -39,12 +40,12 @@ def refuse_if_targeted(weights: Iterable[str]) -> None:
         key = f"{names['unwrapped_module_name']}.{weight}"
         if any(f".{key}".endswith(f".{target}") for target in names["peft_config"].target_parameters):
             raise ValueError(
-                f"the PEFT adapter has a LoRA for {key}, which is packed: "
+                f"the PEFT adapter has a LoRA for {key}, which is packed or cached: "
                 "load the model unquantised, or leave that weight out of target_parameters and target_modules"
             )
 
 
-class _PackedExperts(Mixin):
+class FrozenExperts(Mixin):
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         refuse_if_targeted(projections(self))
         return super().named_parameters(*args, **kwargs)

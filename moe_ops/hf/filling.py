@@ -61,6 +61,11 @@ class Vacancy:
         """What the weights will take once they are packed."""
         return self._measure()
 
+    @property
+    def device_nbytes(self) -> int:
+        """What a device map must find room for."""
+        return self.nbytes
+
     def _measure(self) -> int:
         raise NotImplementedError
 

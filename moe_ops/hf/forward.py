@@ -20,6 +20,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     if options is None:
         return _forward_in_parts(module, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
     up, down = projections(module)
+    if "cached" in module._modules:
+        weight = module.cached.w1
+        x = _as_input(hidden_states, weight) if isinstance(weight, Tensor) else hidden_states
+        return module.cached(x, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
     w1 = _weight(module, up, "w1", options)
     w2 = _weight(module, down, "w2", options)
     x = _as_input(hidden_states, w1)

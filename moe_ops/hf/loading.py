@@ -13,6 +13,7 @@ from ..checkpoints.files import HUB_OPTIONS
 from ..checkpoints.foreign import refusal
 from ..checkpoints.readers import check_method
 from ..checkpoints.settings import first
+from .caching import parse_budget
 from .forward import NAME
 from .llama4 import route_llama4
 from .matching import Matching, check_shape
@@ -24,11 +25,17 @@ _AUTO_CLASSES = ("MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MA
 
 
 def from_pretrained(
-    source: str | os.PathLike[str], quantize: str | None = None, *, batch_invariant: bool = False, **kwargs: Any
+    source: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    batch_invariant: bool = False,
+    expert_cache: int | str | None = None,
+    **kwargs: Any,
 ) -> Any:
     """A transformers model, from a folder or a Hub id, whose experts run on moe_ops. Quantised weights stay packed.
 
     `quantize` is a format for the experts of an unquantised checkpoint, which are quantised one layer at a time.
+    With `expert_cache`, a size such as "8GiB", the routed experts stay in host memory behind a cache of that size.
     `kwargs` go to transformers' `from_pretrained`: `dtype`, `device_map`, `revision` and so on.
     """
     if kwargs.get("gguf_file") is not None:
@@ -37,17 +44,18 @@ def from_pretrained(
         given = kwargs.pop("quantization_config")
         quantize = given.format
         batch_invariant = batch_invariant or given.batch_invariant
+    budget = None if expert_cache is None else parse_budget(expert_cache, kwargs)
     packing = MoeOpsConfig(quantize, batch_invariant=batch_invariant)
     checkpoint = Checkpoint(source, **{name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs})
     check_method(checkpoint)
     _check_arguments(checkpoint, quantize, kwargs)
     wants_report = kwargs.pop("output_loading_info", False)
     model_class, kwargs = _configure(checkpoint, kwargs)
-    request = Request(checkpoint, kwargs.get("key_mapping"), kwargs.get("ignore_mismatched_sizes", False))
+    request = Request(checkpoint, kwargs.get("key_mapping"), kwargs.get("ignore_mismatched_sizes", False), budget)
     kwargs["ignore_mismatched_sizes"] = True  # its own error names no tensor
     is_packed = bool(quantize or checkpoint.settings)
     try:
-        if is_packed:
+        if is_packed or budget is not None:
             vars(packing)["request"] = request
             kwargs["quantization_config"] = packing
         else:
@@ -64,7 +72,9 @@ def from_pretrained(
     for name, found, wanted in () if request.may_differ else sorted(report["mismatched_keys"]):
         check_shape(name, found, {name: wanted})
     model.name_or_path = model.config.name_or_path = str(source)
-    if not is_packed:
+    if not is_packed and budget is not None:
+        del model.config.quantization_config, model.hf_quantizer, model.quantization_method  # it only read the experts
+    elif not is_packed:
         route_llama4(model)
         prepare(model, batch_invariant=batch_invariant)
     return (model, report) if wants_report else model

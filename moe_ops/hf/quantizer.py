@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import quant
 from ..checkpoints import Checkpoint, OtherLinear
+from .caching import CachedVacancy, share_budget
 from .filling import ROOM, ExpertsVacancy, LinearVacancy, Vacancy, fill
 from .forward import NAME
 from .layout import find_experts, projections
@@ -51,6 +52,7 @@ class Request:
     checkpoint: Checkpoint
     key_mapping: dict[str, str] | None = None
     may_differ: bool = False  # ignore_mismatched_sizes
+    cache_budget: int | None = None  # expert_cache, in bytes
     state: dict[str, Any] = field(default_factory=dict)  # transformers loads this, once the quantizer has filled it
 
 
@@ -120,11 +122,14 @@ class PackedQuantizer(HfQuantizer):
         self._shapes = matching.shapes
         self._may_differ = request.may_differ
 
+        kind = ExpertsVacancy if request.cache_budget is None else CachedVacancy
         for name, layer in layers.items():
             module = matching.experts[name]
-            self._vacancies.append(ExpertsVacancy(name, module, layer, self._quantize, model.config.dtype))
+            self._vacancies.append(kind(name, module, layer, self._quantize, model.config.dtype))
             self._keys |= layer.keys
             self._prefixes.append(layer.prefix)
+        if request.cache_budget is not None:
+            share_budget(request.cache_budget, self._vacancies, model.config)
         for linear, name in linears:
             if name is not None:
                 self._vacancies.append(LinearVacancy(name, model.get_submodule(name), linear))
@@ -153,7 +158,7 @@ class PackedQuantizer(HfQuantizer):
         return weight_conversions if self._request else [_Hide(self._keys), *weight_conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return self._weighed[param_name].nbytes if param_name in self._weighed else param.element_size()
+        return self._weighed[param_name].device_nbytes if param_name in self._weighed else param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         for name, tensor in () if self._may_differ else model.state_dict().items():
