@@ -9,7 +9,9 @@ from ...contract import Weight
 from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
 from .sorting import Sorted, find_tile, list_tiles, sort_slots
 from .tiles import Projection, choose_back_tile, tile_height
-from .weights import Stack, describe_weight, load_row_scales, load_weights
+from .weights import BAND_EXPONENTS, Stack, band_unit, describe_weight, find_bands, load_weights
+
+_SCAN_ROWS = tl.constexpr(512)
 
 
 def sort_with_tiles(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Sorted:
@@ -65,10 +67,50 @@ def _dgrad(
     part = block % W.parts
     first_column = block // W.parts * TILE.block_n
 
+    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+    if grad.dtype.element_ty == tl.float16 and w.scale is not None:
+        scan_steps: tl.constexpr = triton.cdiv(W.rows, _SCAN_ROWS)
+        highest, lowest = find_bands(w, W, expert, tl.arange(0, _SCAN_ROWS), scan_steps, first_column, TILE.block_n)
+        for band in range(highest, lowest - 1, -BAND_EXPONENTS):
+            total *= 2.0**BAND_EXPONENTS
+            total = _main_loop(
+                total, grad, w, bulk_grad, bulk, expert, first, sources, has_place, part, first_column, band, W, TILE
+            )
+        total *= band_unit(lowest)
+    else:
+        total = _main_loop(
+            total, grad, w, bulk_grad, bulk, expert, first, sources, has_place, part, first_column, None, W, TILE
+        )
+
+    columns = first_column + tl.arange(0, TILE.block_n)
+    has_column = columns < W.columns
+    if w.perm is not None:
+        columns = tl.load(w.perm + (expert * W.parts + part) * W.columns + columns, has_column, -1)
+        has_column = (columns >= 0) & (columns < W.columns)
+    starts = (places.to(tl.int64) * W.parts + part) * W.columns
+    tl.store(out + starts[:, None] + columns[None, :], total, has_place[:, None] & has_column[None, :])
+
+
+@triton.jit
+def _main_loop(
+    total: tl.tensor,
+    grad: tl.tensor,
+    w: Stack,
+    bulk_grad: tl.tensor_descriptor,
+    bulk: tl.tensor_descriptor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    sources: tl.tensor,
+    has_place: tl.tensor,
+    part: tl.tensor,
+    first_column: tl.tensor,
+    band: tl.tensor,
+    W: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     height: tl.constexpr = W.rows // W.parts
     dtype: tl.constexpr = grad.dtype.element_ty
     rows = tl.arange(0, TILE.block_k)
-    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     for start in range(0, height, TILE.block_k):
         has_row = rows < (height - start if height % TILE.block_k else TILE.block_k)
         first_row = part * height + start
@@ -78,17 +120,10 @@ def _dgrad(
         else:  # the next expert's rows come too, but their sums are not stored
             inputs = bulk_grad.load([first, first_row])
         if bulk is None:
-            weights = load_weights(w, W, expert, first_row, rows, has_row, first_column, TILE.block_n, dtype)
+            weights = load_weights(
+                w, W, expert, first_row, rows, has_row, first_column, TILE.block_n, dtype, True, band
+            )
         else:
             weights = bulk.load([expert.to(tl.int32), first_row, first_column]).reshape(TILE.block_k, TILE.block_n)
-        if w.global_scale is not None or (w.scale is not None and W.group_size == 0):
-            weights = (weights * load_row_scales(w, W, expert, first_row + rows, has_row)[:, None]).to(dtype)
         total = tl.dot(inputs, weights, total, input_precision="ieee")
-
-    columns = first_column + tl.arange(0, TILE.block_n)
-    has_column = columns < W.columns
-    if w.perm is not None:
-        columns = tl.load(w.perm + (expert * W.parts + part) * W.columns + columns, has_column, -1)
-        has_column = (columns >= 0) & (columns < W.columns)
-    starts = (places.to(tl.int64) * W.parts + part) * W.columns
-    tl.store(out + starts[:, None] + columns[None, :], total, has_place[:, None] & has_column[None, :])
+    return total

@@ -19,7 +19,17 @@ from .launch import cdiv, dense, describe_device, launch
 from .rounding import round_inputs
 from .sorting import find_tile
 from .tiles import INPUT_GROUP, Projection, Tile, rounds_inputs
-from .weights import Stack, describe_weight, load_row_scales, load_stored, load_weights, scale_index
+from .weights import (
+    BAND_EXPONENTS,
+    Stack,
+    band_unit,
+    describe_weight,
+    find_bands,
+    load_row_scales,
+    load_stored,
+    load_weights,
+    scale_index,
+)
 
 _INPUT_GROUP = tl.constexpr(INPUT_GROUP)
 
@@ -160,6 +170,48 @@ def _linear(
     total = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
     if TILE.weights_first:
         total = total.T
+    if dtype == tl.float16 and W.group_size and W.kind != "nvfp4":  # whose codes times its scales are exact
+        highest, lowest = find_bands(w, W, expert, rows, 1, 0, W.columns)
+        for band in range(highest, lowest - 1, -BAND_EXPONENTS):
+            total *= 2.0**BAND_EXPONENTS
+            total = _main_loop(total, x, x_scale, sources, has_source, w, expert, rows, has_row, part, band, W, S, TILE)
+        scales = band_unit(lowest)
+    else:
+        total = _main_loop(total, x, x_scale, sources, has_source, w, expert, rows, has_row, part, None, W, S, TILE)
+        scales = load_row_scales(w, W, expert, rows, has_row)[None, :]
+    if TILE.weights_first:
+        total = total.T
+
+    if dtype == tl.int8:
+        scales *= tl.load(x_scale + sources, has_source, 0.0)[:, None]
+    result = total.to(tl.float32) * scales
+    if factors is not None and S.weight_on_input:
+        result *= factors[:, None]
+    if w.bias is not None:
+        result += tl.load(w.bias + expert * W.rows + rows, has_row, 0.0).to(tl.float32)[None, :]
+    if factors is not None and not S.weight_on_input:
+        result *= factors[:, None]
+    return result
+
+
+@triton.jit
+def _main_loop(
+    total: tl.tensor,
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    sources: tl.tensor,
+    has_source: tl.tensor,
+    w: Stack,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    part: tl.tensor,
+    band: tl.tensor,
+    W: tl.constexpr,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    dtype: tl.constexpr = x.dtype.element_ty
     first_row = tl.min(rows) if S.whole_blocks else 0
     for start in range(0, W.columns, TILE.block_k):
         columns = start + tl.arange(0, TILE.block_k)
@@ -171,7 +223,7 @@ def _linear(
             mask &= (columns < W.columns)[None, :]
         inputs = tl.load(x + sources[:, None] * W.columns + columns[None, :], mask, 0.0)
         if x_scale is None:
-            weights = load_weights(w, W, expert, 0, rows, has_row, start, TILE.block_k, dtype)
+            weights = load_weights(w, W, expert, 0, rows, has_row, start, TILE.block_k, dtype, band is not None, band)
         else:
             weights = load_stored(w, W, expert, 0, rows, has_row, start, TILE.block_k)
         left, right = (weights, inputs.T) if TILE.weights_first else (inputs, weights.T)
@@ -190,19 +242,7 @@ def _linear(
             scales = scales.T if TILE.weights_first else scales
             total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
         else:
-            total = tl.dot(left, right, total, input_precision="ieee", out_dtype=sum_dtype)
+            total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
             if S.awaits_products:
                 total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
-    if TILE.weights_first:
-        total = total.T
-
-    result = total.to(tl.float32) * load_row_scales(w, W, expert, rows, has_row)[None, :]
-    if dtype == tl.int8:
-        result *= tl.load(x_scale + sources, has_source, 0.0)[:, None]
-    if factors is not None and S.weight_on_input:
-        result *= factors[:, None]
-    if w.bias is not None:
-        result += tl.load(w.bias + expert * W.rows + rows, has_row, 0.0).to(tl.float32)[None, :]
-    if factors is not None and not S.weight_on_input:
-        result *= factors[:, None]
-    return result
+    return total

@@ -13,6 +13,8 @@ from ...contract import Weight
 from .launch import cdiv, launch, power_of_two
 from .tiles import INPUT_GROUP
 
+_LEAST_SCALE = tl.constexpr(2.0**-125)  # keeps the inverse of an all-zero row's scale finite
+
 
 def round_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     """Codes of the weight's type, and their float32 scales [rows, groups]."""
@@ -46,12 +48,18 @@ def _round(
     offsets = (groups // in_row).to(tl.int64)[:, None] * COLUMNS + columns
     mask = (groups < num_groups)[:, None] & (columns < COLUMNS)
     values = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    # No int8 code is a NaN, and the conversion to FP8 saturates. So a NaN scale, or under a static scale a NaN code,
+    # carries what is not finite to the row's result.
+    is_finite = tl.abs(values) < float("inf")
     if static_scale is None:
-        sizes = tl.where(values == values, tl.abs(values), float("inf"))  # a NaN must reach the row's result
-        scale = tl.maximum(tl.max(sizes, 1) / largest, 1e-30)
+        largest_size = tl.max(tl.where(is_finite, tl.abs(values), float("inf")), 1)
+        scale = tl.maximum(largest_size / largest, _LEAST_SCALE)
+        scale = tl.where(largest_size < float("inf"), scale, float("nan"))
     else:
-        scale = tl.maximum(tl.load(static_scale) + tl.zeros((HEIGHT,), tl.float32), 1e-30)
-    values *= (1 / scale)[:, None]  # the conversion to FP8 saturates
+        scale = tl.load(static_scale) + tl.zeros((HEIGHT,), tl.float32)
+        scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
+        values = tl.where(is_finite, values, float("nan"))
+    values *= (1 / scale)[:, None]
     if codes.dtype.element_ty == tl.int8:
         values = tl.floor(values + 0.5)
     tl.store(codes + offsets, values.to(codes.dtype.element_ty), mask)

@@ -11,6 +11,13 @@ from torch import Tensor
 from ...contract import Weight
 from .launch import dense, describe_device
 
+# In its unit, a band's scales lie in [2^-9, 2^7). Times the largest code, 448, that is finite in float16, and times
+# the least normal code, 2^-6, it loses one bit.
+BAND_EXPONENTS = tl.constexpr(16)
+_TOP_EXPONENT = tl.constexpr(6)
+_LEAST_EXPONENT = tl.constexpr(127 - 70)  # smaller scales cannot change a float16 result
+_NOT_FINITE = tl.constexpr(255)
+
 
 class Stack(NamedTuple):
     """A weight's tensors, as one kernel argument. All but the first are small, and are made contiguous."""
@@ -84,14 +91,15 @@ def load_weights(
     first_column: tl.tensor,
     WIDTH: tl.constexpr,
     dtype: tl.constexpr,
+    WITH_ROW_SCALES: tl.constexpr,
+    band: tl.tensor,
 ) -> tl.tensor:
-    """The same tile as `dtype`, with zero points and group scales applied, but not `load_row_scales`."""
+    """The same tile, dequantised to `dtype`. With a `band`, only its weights, in its unit: see `find_bands`."""
     values = load_stored(w, W, expert, first_row, rows, has_row, first_column, WIDTH)
     if W.kind != "dense":
         half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16  # either holds every code exactly
         span: tl.constexpr = _gcd(W.group_size, WIDTH)  # a run of this many columns lies within one group
         firsts = (first_column + span * tl.arange(0, WIDTH // span))[None, :]
-        index = scale_index(W, expert, (first_row + rows)[:, None], firsts)
         mask = has_row[:, None] & (firsts < W.columns)
 
         if W.packing > 1:
@@ -101,21 +109,103 @@ def load_weights(
         values = values.to(half).reshape(rows.shape[0], WIDTH // span, span)
         offset: tl.constexpr = 2**half.fp_mantissa_width if W.kind == "int4" else 0
         if w.zp is not None:
+            index = scale_index(W, expert, (first_row + rows)[:, None], firsts)
             values -= (tl.load(w.zp + index, mask, 0).to(tl.float32) + offset).to(half)[:, :, None]
         elif W.kind == "int4":
             values -= offset + 8
 
-        if W.group_size:
-            scales = tl.load(w.scale + index, mask, 0.0)
-            if W.kind == "mxfp4":
-                scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(dtype)
-            elif W.kind == "nvfp4":
-                scales = _from_fp8(scales, half).to(dtype)
+        if W.group_size or WITH_ROW_SCALES:
+            scales = _load_scales(w, W, expert, (first_row + rows)[:, None], firsts, mask, WITH_ROW_SCALES)
+            if band is not None:
+                scales = _scales_of_band(scales.to(tl.float32), band).to(dtype)
+            elif w.global_scale is not None and not WITH_ROW_SCALES:
+                scales = scales.to(dtype)  # which is exact
             if scales.dtype != dtype:
                 scales = scales.to(tl.float32)
             values = values.to(scales.dtype) * scales[:, :, None]
         values = values.reshape(rows.shape[0], WIDTH)
     return values.to(dtype)
+
+
+@triton.jit
+def _load_scales(
+    w: Stack,
+    W: tl.constexpr,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    WITH_ROW_SCALES: tl.constexpr,
+) -> tl.tensor:
+    """The scales of the weights at `rows` [R, 1] and `columns` [1, C], in a float type that holds them exactly."""
+    scales = tl.load(w.scale + scale_index(W, expert, rows, columns), mask, 0.0)
+    if W.kind == "mxfp4":
+        bits = tl.maximum(scales.to(tl.int32) << 23, 1 << 22)  # the byte 0 stands for a subnormal number
+        scales = bits.to(tl.float32, bitcast=True)
+    elif W.kind == "nvfp4":
+        scales = _from_fp8(scales, tl.float16)
+    if WITH_ROW_SCALES and w.global_scale is not None:
+        scales = scales.to(tl.float32) * tl.load(w.global_scale + expert * W.rows + rows, rows < W.rows, 0.0)
+    return scales
+
+
+@triton.jit
+def find_bands(
+    w: Stack,
+    W: tl.constexpr,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    ROW_STEPS: tl.constexpr,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The highest and the lowest band of the scales of `WIDTH` columns of `rows`, and of `ROW_STEPS - 1` such runs.
+
+    Float16 cannot hold every weight that a scale can express. So a GEMM sorts scales into bands of `BAND_EXPONENTS`
+    binary exponents, and runs its main loop once for each band, from the highest, with that band's weights in a unit
+    that suits them. Nearly always there is one band. A band is named by its highest exponent, as float32 biases it.
+    """
+    group_size: tl.constexpr = W.group_size if W.group_size else W.columns
+    chunk: tl.constexpr = min(triton.next_power_of_2(triton.cdiv(WIDTH, group_size)), 16)
+    end_column = tl.minimum(first_column + WIDTH, W.columns)
+    highest = tl.full((rows.shape[0], chunk), _LEAST_EXPONENT, tl.int32)
+    lowest = tl.full((rows.shape[0], chunk), _NOT_FINITE, tl.int32)
+    for step in range(ROW_STEPS):
+        step_rows = (rows + step * rows.shape[0])[:, None]
+        for column in range(first_column // group_size * group_size, end_column, chunk * group_size):
+            columns = (column + group_size * tl.arange(0, chunk))[None, :]
+            mask = (step_rows < W.rows) & (columns < end_column)
+            exponents = _exponents(_load_scales(w, W, expert, step_rows, columns, mask, True).to(tl.float32))
+            counts = mask & (exponents >= _LEAST_EXPONENT) & (exponents != _NOT_FINITE)
+            highest = tl.where(counts, tl.maximum(highest, exponents), highest)
+            lowest = tl.where(counts, tl.minimum(lowest, exponents), lowest)
+    top = tl.max(highest)
+    spread = tl.maximum(top - tl.min(lowest), 0)
+    return top, top - spread // BAND_EXPONENTS * BAND_EXPONENTS
+
+
+@triton.jit
+def band_unit(band: tl.tensor) -> tl.tensor:
+    """What a weight of 1 stands for in a band."""
+    return _power_of_two(band - _TOP_EXPONENT)
+
+
+@triton.jit
+def _scales_of_band(scales: tl.tensor, band: tl.tensor) -> tl.tensor:
+    exponents = _exponents(scales)
+    belongs = (exponents <= band) & (exponents > band - BAND_EXPONENTS) | (exponents == _NOT_FINITE)
+    inverse_unit = _power_of_two(2 * 127 + _TOP_EXPONENT - band)
+    return tl.where(belongs, scales * inverse_unit, 0.0)
+
+
+@triton.jit
+def _power_of_two(biased_exponent: tl.tensor) -> tl.tensor:
+    return (tl.cast(biased_exponent, tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _exponents(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32, bitcast=True) >> 23 & 0xFF
 
 
 @triton.jit
@@ -172,6 +262,8 @@ def _unpack(words: tl.tensor, W: tl.constexpr, half: tl.constexpr) -> tl.tensor:
 def _from_fp8(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
     if codes.dtype == tl.uint8:
         bits = codes.to(tl.int16)
+        is_nan = (bits & 0x7F) == 0x7F
         bits = (bits & 0x7F) << (half.fp_mantissa_width - 3) | (bits & 0x80) << 8
+        bits = tl.where(is_nan, 0x7FFF, bits).to(tl.int16)
         codes = bits.to(half, bitcast=True) * tl.full((), 2.0 ** (half.exponent_bias - 7), half)
     return codes.to(half)
