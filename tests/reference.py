@@ -1,10 +1,9 @@
-"""Random layers in every format, and a float64 oracle that takes one token at a time.
+"""Random layers in every format, and a float64 oracle.
 
 Real weights come from the drawn codes and scales, so the oracle shares only the packing with moe_ops.
 """
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -17,7 +16,8 @@ from moe_ops.quant.layout import normalize_mxfp4, pack_codes
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "swiglu_clamped", "swiglu_capped"]
 
-# After a format's name: +zp adds zero points, +perm an input order, and +bf16, +fp16 or +fp32 sets the scales' type.
+# After a format's name: +zp adds zero points, +perm an input order, +signed negative scales, and +bf16, +fp16 or +fp32
+# sets the scales' type. With +positive, no weight is negative and a row sums to about 1, so that nothing cancels.
 FAST_FORMATS = [
     *("dense", "int4-g128+zp", "int4-g64", "int4-g32+zp+fp16", "int4", "int8-g128", "int8-g32+zp+bf16", "int8"),
     *("int8-token", "fp8", "fp8-static", "fp8-tensor", "fp8-token", "fp8-b128x128-group", "mxfp4", "nvfp4"),
@@ -29,6 +29,8 @@ ONE_OF_EACH_KIND = ["dense", "int4-g32+zp", "int8-g32", "int8-token", "fp8-b128x
 # An element's largest error, as a share of its row's size: about six times the noise of the roundings allowed.
 TOLERANCES = {BF16: 0.025, FP16: 0.004, FP32: 1e-4, torch.float64: 1e-6}
 TOLERANCES_IN_8_BITS = {"fp8": 0.22, "int8": 0.12}
+FP8_SUM_TOLERANCE = 0.008  # Hopper truncates within each 128 products, which it sums in fewer bits than float32 has
+WEIGHT_ONLY_BACKENDS = ("torch", "cpu", "streaming")
 FP8_TAIL = 1.5  # in a layer of 64 by 32, exact FP8 arithmetic puts single elements up to 1.4 tolerances off
 
 
@@ -46,23 +48,34 @@ def random_weight(spec, shape, dtype, generator, parts=1):
     name, *flags = spec.split("+")
     format, (experts, rows, columns), device = parse_format(name), shape, generator.device
     draw = {"generator": generator, "device": device}
+    is_positive = "positive" in flags
+    divisor = columns if is_positive else math.sqrt(columns)
+
+    def normal():
+        values = torch.randn(shape, **draw)
+        return values.abs() if is_positive else values
+
     if format.kind == "dense":
-        values = (torch.randn(shape, **draw) / math.sqrt(columns)).to(dtype)
+        values = (normal() / divisor).to(dtype)
         return values, values
 
     row_of = torch.arange(rows, device=device)[:, None] // (format.block_rows or 1)
     group_of = torch.arange(columns, device=device) // (format.group_size or columns)
     grid = (experts, -(-rows // (format.block_rows or 1)), -(-columns // (format.group_size or columns)))
-    size = (0.5 + torch.rand(grid, **draw)) / math.sqrt(columns)
+    size = (0.5 + torch.rand(grid, **draw)) / divisor
     tensors = {}
     if format.kind == "fp8":
-        values = (64 * torch.randn(shape, **draw)).clamp(-448, 448).to(FP8)
+        values = (64 * normal()).clamp(-448, 448).to(FP8)
         codes, scale = values.float(), size / 64
         step = scale
     elif format.kind in ("int4", "int8"):
         low, high = (0, 16) if format.kind == "int4" else (-128, 128)
         codes = torch.randint(low, high, shape, **draw)
         zero = torch.randint(low, high, grid, **draw) if "zp" in flags else codes.new_full(grid, (low + high) // 2)
+        if is_positive:
+            codes = codes.maximum(zero[:, row_of, group_of])
+        elif "signed" in flags:
+            size *= torch.randn(grid, **draw).sign()
         if "zp" in flags:
             tensors["zp"] = zero.mT.to(torch.int8)
         values = pack_codes(codes) if format.kind == "int4" else codes.to(torch.int8)
@@ -73,7 +86,7 @@ def random_weight(spec, shape, dtype, generator, parts=1):
         )
         step = scale.float()
     else:
-        nibbles = torch.randint(16, shape, **draw)
+        nibbles = torch.randint(8 if is_positive else 16, shape, **draw)
         levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
         values, codes = pack_codes(nibbles), levels[nibbles % 8] * (1 - 2 * (nibbles // 8))
         if format.kind == "mxfp4":
@@ -81,8 +94,8 @@ def random_weight(spec, shape, dtype, generator, parts=1):
             scale, tensors["global_scale"] = normalize_mxfp4((exponents + 127).to(torch.uint8).mT)
             scale, step = scale.mT, exponents.exp2()
         else:
-            tensors["global_scale"] = (0.5 + torch.rand(experts, rows, **draw)) / (600 * math.sqrt(columns))
-            scale = (size * 200 * math.sqrt(columns)).to(FP8)
+            tensors["global_scale"] = (0.5 + torch.rand(experts, rows, **draw)) / (600 * divisor)
+            scale = (size * 200 * divisor).to(FP8)
             step = scale.float() * tensors["global_scale"][..., None]
     real = codes * step[:, row_of, group_of]
     if "perm" in flags:
@@ -107,6 +120,7 @@ class Case:
     options: dict
     real: tuple
     may_decline: bool = False  # a CUDA kernel may then refuse, and the call goes to the back end that users would get
+    is_exact_in_8_bits: bool = False  # quantising x changes nothing, so only the sums can be off
 
     @property
     def arguments(self):
@@ -131,16 +145,24 @@ class Case:
                 raise
         return moe_ops.fused_experts(*self.arguments, **self.options, **options)
 
+    def tolerance(self):
+        """For an element, as a share of its row's size."""
+        tolerance = TOLERANCES[self.x.dtype]
+        for weight, has_exact_inputs in ((self.w1, self.is_exact_in_8_bits), (self.w2, False)):
+            format = parse_format(getattr(weight, "format", "dense"))
+            if format.activations and (self.may_decline or self.backend.name not in WEIGHT_ONLY_BACKENDS):
+                tolerance = max(tolerance, FP8_SUM_TOLERANCE if has_exact_inputs else TOLERANCES_IN_8_BITS[format.kind])
+        return tolerance
+
+    def expected(self, rows=slice(None)):
+        return oracle(self.x[rows], *self.real, self.weights[rows], self.ids[rows], **self.options)
+
     def check(self, got=None, rows=slice(None)):
         """Compare a result, by default that of `run`, with the oracle. Returns the result."""
         got = self.run() if got is None else got
         assert (got.shape, got.dtype, got.device) == (self.x.shape, self.x.dtype, self.x.device)
-        expected, sizes = oracle(self.x[rows], *self.real, self.weights[rows], self.ids[rows], **self.options)
-        tolerance = TOLERANCES[got.dtype]
-        for weight in (self.w1, self.w2):
-            format = parse_format(getattr(weight, "format", "dense"))
-            if format.activations and (self.may_decline or self.backend.name not in ("torch", "cpu", "streaming")):
-                tolerance = max(tolerance, TOLERANCES_IN_8_BITS[format.kind])
+        expected, sizes = self.expected(rows)
+        tolerance = self.tolerance()
         tail = FP8_TAIL if tolerance == TOLERANCES_IN_8_BITS["fp8"] and min(self.w2.shape[1:]) < 128 else 1
         assert_rows_close(got[rows], expected, tolerance * tail, sizes, 0.4 / tail if self.w2.shape[2] >= 32 else None)
         return got
@@ -181,7 +203,7 @@ def activate(h, activation="silu", interleaved=None, swiglu_alpha=1.702, swiglu_
     if activation == "relu2":
         return h.clamp(min=0) ** 2
     is_interleaved = activation == "swigluoai" if interleaved is None else interleaved
-    gate, up = h.view(-1, 2).T if is_interleaved else h.view(2, -1)
+    gate, up = (h[..., 0::2], h[..., 1::2]) if is_interleaved else h.chunk(2, -1)
     if activation == "swigluoai":
         gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
         return gate / (1 + torch.exp(-swiglu_alpha * gate)) * (up + 1)
@@ -198,34 +220,33 @@ def activate(h, activation="silu", interleaved=None, swiglu_alpha=1.702, swiglu_
 
 def oracle(x, w1, w2, weights, ids, expert_map=None, w1_bias=None, w2_bias=None, **options):
     """The layer's result, and for each element the size of its terms before any of them cancel."""
+    out = x.new_zeros(x.shape, dtype=torch.float64)
+    squared_sizes = torch.zeros_like(out)
+    for tokens, picks, expert in slots_by_expert(ids, len(w1), expert_map):
+        first, second, rows = w1[expert].double(), w2[expert].double(), x[tokens].double()
+        bias1 = first.new_zeros(len(first)) if w1_bias is None else w1_bias[expert].double()
+        bias2 = second.new_zeros(len(second)) if w2_bias is None else w2_bias[expert].double()
+        shares = weights[tokens, picks, None].double()
+        before, after = (shares, 1) if options.get("apply_router_weight_on_input") else (1, shares)
+        h = activate(before * rows @ first.T + bias1, **options)
+        out.index_add_(0, tokens, after * (h @ second.T + bias2))
 
-    @functools.cache
-    def expert(index):
-        first, second = w1[index].double(), w2[index].double()
-        biases = [
-            w.new_zeros(len(w)) if b is None else b[index].double() for w, b in ((first, w1_bias), (second, w2_bias))
-        ]
-        gains = [w.norm().item() / math.sqrt(len(w)) for w in (first, second)]
-        return first, second, second**2, *biases, *gains, _rms(biases[1]).item()
+        # Noise in the first GEMM reaches h even where h itself happens to be small.
+        gain1, gain2 = (w.norm() / math.sqrt(len(w)) for w in (first, second))
+        h_size = _rms(h)[:, None] + (gain1 * before * _rms(rows)[:, None]) ** 2 / 4
+        # In a narrow layer, one large input that meets one large weight can be several times the row's usual term.
+        terms = torch.maximum(gain2 * h_size, (h**2 @ second.T**2).sqrt())
+        repeats = (ids[tokens] == ids[tokens, picks, None]).sum(1, keepdim=True)
+        squared_sizes.index_add_(0, tokens, (after * (terms + _rms(bias2))) ** 2 * repeats)
+    return out, squared_sizes.sqrt()
 
-    local = dict(enumerate(range(len(w1)) if expert_map is None else expert_map.tolist()))
-    out, sizes = x.new_zeros(2, *x.shape, dtype=torch.float64)
-    for row, total, size, x_size, picks, shares in zip(
-        x.double(), out, sizes, _rms(x.double()).tolist(), ids.tolist(), weights.tolist(), strict=True
-    ):
-        for pick, share in zip(picks, shares, strict=True):
-            if not 0 <= local.get(pick, -1) < len(w1):
-                continue
-            first, second, squares, bias1, bias2, gain1, gain2, bias2_size = expert(local[pick])
-            before, after = (share, 1) if options.get("apply_router_weight_on_input") else (1, share)
-            h = activate(torch.addmv(bias1, first, row, alpha=before), **options)
-            total += torch.addmv(bias2, second, h, alpha=after, beta=after)
-            # Noise in the first product reaches h even where h itself happens to be small.
-            h_size = _rms(h) + (gain1 * before * x_size) ** 2 / 4
-            # In a narrow layer, one large input that meets one large weight can be several times the row's usual term.
-            terms = torch.maximum(gain2 * h_size, (squares @ h**2).sqrt())
-            size += (after * (terms + bias2_size)) ** 2 * picks.count(pick)
-    return out, sizes.sqrt()
+
+def slots_by_expert(ids, num_experts, expert_map):
+    """Yields the tokens and picks of each id that leads to an expert, and that expert."""
+    local = dict(enumerate(range(num_experts) if expert_map is None else expert_map.tolist()))
+    for id in ids.unique().tolist():
+        if 0 <= local.get(id, -1) < num_experts:
+            yield *(ids == id).nonzero().T, local[id]
 
 
 def assert_rows_close(got, expected, tolerance, sizes=None, most_noise=None):

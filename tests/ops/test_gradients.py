@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from gradient_oracle import assert_gradients_close, check, expected_gradients, gradients, trainable, upstream
 from reference import (
     ACTIVATIONS,
     BF16,
@@ -12,8 +13,6 @@ from reference import (
     FP32,
     TOLERANCES,
     Backend,
-    activate,
-    assert_rows_close,
     assert_same_bits,
     make_case,
 )
@@ -30,53 +29,6 @@ def trainer(request):
     """On a GPU, "auto" is a CUDA forward, and on Hopper CUDA for the weights' gradients."""
     on_gpu = torch.cuda.is_available() and request.param not in ("torch", "cpu")
     return Backend(request.param, "cuda" if on_gpu else "cpu")
-
-
-def trainable(case):
-    fields = {"x": case.x, "w1": case.w1, "w2": case.w2, "weights": case.weights, **case.options}
-    return {name: value for name, value in fields.items() if torch.is_tensor(value) and value.is_floating_point()}
-
-
-def upstream(out):
-    return torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-
-
-def gradients(case, names=None):
-    leaves = {name: t.detach().requires_grad_() for name, t in trainable(case).items() if not names or name in names}
-    out = case.replace(**leaves).run()
-    return dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), upstream(out)), strict=True))
-
-
-def expected_gradients(case):
-    given = {**trainable(case), "w1": case.real[0], "w2": case.real[1]}
-    leaves = {name: tensor.double().requires_grad_() for name, tensor in given.items()}
-    x, out, mapping = leaves["x"], 0 * leaves["x"], case.options.get("expert_map")
-    for id, expert in enumerate(range(len(leaves["w1"])) if mapping is None else mapping.tolist()):
-        tokens, picks = (case.ids == id).nonzero().T
-        if expert >= 0 and len(tokens):
-            weight = leaves["weights"][tokens, picks, None]
-            before, after = (weight, 1) if case.options.get("apply_router_weight_on_input") else (1, weight)
-            bias1, bias2 = (leaves[name][expert] if name in leaves else 0 for name in ("w1_bias", "w2_bias"))
-            h = torch.vmap(lambda row: activate(row, **case.options))(
-                (before * x[tokens]) @ leaves["w1"][expert].T + bias1
-            )
-            out = out.index_add(0, tokens, after * (h @ leaves["w2"][expert].T + bias2))
-    found = torch.autograd.grad(out, list(leaves.values()), upstream(case.x).double(), materialize_grads=True)
-    return dict(zip(leaves, found, strict=True))
-
-
-def assert_gradients_close(got, expected, tolerance):
-    """A row is a token's or an expert's gradient. Router weights' gradients cancel, and so share one size."""
-    for name, grad in got.items():
-        rows = 1 if name == "weights" else len(grad)
-        assert grad.shape == expected[name].shape, name
-        assert_rows_close(grad.reshape(rows, -1), expected[name].reshape(rows, -1), tolerance)
-
-
-def check(case, names=None, tolerance=None):
-    got = gradients(case, names)
-    assert_gradients_close(got, expected_gradients(case), tolerance or 3 * TOLERANCES[case.x.dtype])
-    return got
 
 
 @pytest.mark.parametrize("on_input", [False, True])
