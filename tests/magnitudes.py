@@ -36,8 +36,6 @@ def scale_groups(weight, exponents):
     # One scale for a token's 8-bit activations would lose the small ones, and act-order mixes the groups.
     has_token_scales = format.activations and (format.activations, group_size) != ("group", 128)
     shares_exponent = has_token_scales or weight.perm is not None
-        format.activations and (format.activations, group_size) != ("group", 128)
-    )
     exponents = torch.tensor(exponents[:1] if shares_exponent else exponents, dtype=torch.float64, device=device)
     exponents = exponents[torch.arange(columns, device=device)[::group_size] // group_size % len(exponents)]
     if weight.scale.dtype == FP16:

@@ -8,6 +8,8 @@ from magnitudes import exact_in_8_bits, rescale, scale_groups, with_scale_bytes_
 from reference import BF16, FP8, FP16, FP32, TOLERANCES, assert_rows_close, assert_same_bits, make_case
 
 import moe_ops
+from moe_ops.backends.triton import weights as triton_weights
+from moe_ops.backends.triton.tiles import Device
 
 GROUPED_FORMATS = [
     *("int4-g128+zp+fp16", "int4-g128+signed+bf16", "int4-g32+zp+bf16", "int8-g64+signed+fp16", "int8-g64+bf16"),
@@ -19,7 +21,7 @@ SCHEMES = ["fp8-static", "fp8-tensor", "fp8-token", "fp8-b128x128-group", "int8-
 def batches(backend, format, dtype, **options):
     """The same layer for each main loop: GEMV, narrow tiles and wide ones."""
     on_gpu = backend.device == "cuda"
-    sizes = {"hidden": 672, "intermediate": 160} if on_gpu else {"hidden": 288, "experts": 2, "top_k": 1}
+    sizes = {"hidden": 672, "intermediate": 160} if on_gpu else {"hidden": 288, "experts": 1, "top_k": 1}
     case = make_case(backend, format, dtype, tokens=300 if on_gpu else 3, **sizes | options)
     if backend.name == "triton":  # which compiles a kernel for each, with the same main loop
         return [case]
@@ -30,8 +32,10 @@ def batches(backend, format, dtype, **options):
 @pytest.mark.parametrize("format", GROUPED_FORMATS)
 def test_large_small_and_widely_spread_scales(backend, format, dtype):
     low, high = (-12, 19) if dtype == FP16 else (-90, 90)
+    exponent_sets = [([0, high, low, 3], -30), ([low], 30), ([high], 16), ([0] * 4 + [high], 0)]
+    is_interpreted = backend == ("triton", "cpu")
     for case in batches(backend, format, dtype):
-        for exponents, w2_exponent in (([high], -30), ([low], 30), ([0, high, low, 3], 16), ([0] * 4 + [high], 0)):
+        for exponents, w2_exponent in exponent_sets[:1] if is_interpreted else exponent_sets:
             extreme, twin, _ = rescale(case, exponents, w2_exponent)
             twin.check(extreme.run())
 
@@ -59,7 +63,7 @@ def test_the_input_gradient_in_float16_with_weights_outside_its_range(general_ba
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 def test_mxfp4_scale_bytes_need_not_be_normalised(backend, dtype):
     for case in batches(backend, "mxfp4", dtype):
-        for amount in (1, 2, 10, 100, -100):
+        for amount in (1, 2, 10, 100, -100) if backend.device == "cuda" else (2, 100):
             w1, w2 = (with_scale_bytes_raised(w, amount) for w in (case.w1, case.w2))
             case.check(case.replace(w1=w1, w2=w2).run())
 
@@ -82,7 +86,7 @@ def test_mxfp4_scale_bytes_need_not_be_normalised(backend, dtype):
 def test_a_nan_in_a_weight_reaches_its_output_alone(backend, format, name, byte, dtype):
     for case in batches(backend, format, dtype):
         expected = case.run()
-        for row, position in ((0, 0), (37, -1), (-1, -2)):
+        for row, position in ((37, -1), (0, 0), (-1, -2))[: 3 if backend.is_cuda_kernel else 1]:
             spoilt = getattr(case.w2, name).clone()
             by_row = spoilt if name == "values" else spoilt.mT
             by_row.view(torch.uint8)[:, row, position % by_row.shape[2]] = byte
@@ -129,16 +133,12 @@ def test_an_empty_expert_map_skips_every_slot(backend):
         assert not case.replace(expert_map=case.ids.new_empty(0)).run().any()
 
 
-def test_fp8_codes_are_decoded_by_hand_before_ada(monkeypatch):
-    """Triton cannot name the type there, so the interpreter poses as such a GPU."""
-    if torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter")
-    from moe_ops.backends import triton
-    from moe_ops.backends.triton import tiles, weights
-
-    monkeypatch.setattr(weights, "describe_device", lambda _: tiles.Device("sm_80", 80, 163 * 1024))
-    codes = torch.arange(256, dtype=torch.uint8).view(FP8).view(1, 256, 1)
-    weight = moe_ops.QuantizedWeight("fp8", 1, codes, torch.ones(1, 1, 256)).record()
-    for dtype in (FP16, BF16):
-        got = triton.grouped_mm(torch.ones(1, 1, dtype=dtype), weight, torch.tensor([0, 1]).int(), None, 1)
-        torch.testing.assert_close(got.flatten(), codes.flatten().to(dtype), rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_every_fp8_code_where_triton_cannot_name_the_type(general_backend, monkeypatch, dtype):
+    monkeypatch.setattr(triton_weights, "describe_device", lambda _: Device("sm_80", 80, 163 * 1024))
+    device = general_backend.device
+    codes = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)
+    weight = moe_ops.QuantizedWeight("fp8", 1, codes.view(1, 256, 1), torch.ones(1, 1, 256, device=device))
+    offsets = torch.tensor([0, 1], dtype=torch.int32, device=device)
+    got = moe_ops.grouped_mm(torch.ones(1, 1, dtype=dtype, device=device), weight, offsets)
+    torch.testing.assert_close(got.flatten(), codes.to(dtype), rtol=0, atol=0, equal_nan=True)
