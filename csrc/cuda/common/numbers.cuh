@@ -13,6 +13,8 @@ namespace moe {
 using bf16 = __nv_bfloat16;
 constexpr unsigned kAllLanes = ~0u;
 constexpr float kFp8Max = 448.f;
+constexpr float kLog2E = 1.4426950409f;
+constexpr float kLeastFastGate = -5.f;
 constexpr float kLeastMaximum = 1e-30f;  // keeps the scale of an all-zero row, and its inverse, finite
 
 template <class T>
@@ -82,22 +84,36 @@ __device__ inline float widen(uint32_t bits, DType dtype) {
 
 __device__ inline float read(Floats floats, size_t index) { return widen(read_bits(floats, index), floats.dtype); }
 
-__device__ inline float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+// x * sigmoid(exponent * ln 2), to a few bits of float32 however small it is.
+__device__ inline float times_sigmoid(float x, float exponent) {
+  float power;
+  float share;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-exponent));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.f + power));
+  return x * share;
 }
 
-__device__ inline float silu(float gate, float up) {
+// With one special-function instruction in place of two. But 1 + tanh cancels, so below kLeastFastGate its error
+// would pass float16's rounding.
+__device__ inline float fast_silu(float gate) {
   const float half = 0.5f * gate;
-  return fmaf(half, fast_tanh(half), half) * up;
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return fmaf(half, tanh, half);
 }
 
-// Comparisons, not fminf, so that a NaN stays one. Past 7 the tanh is 1, and the polynomial must not turn back.
+// Has the bits of `fast_silu` wherever that is good enough.
+__device__ inline float silu(float gate) {
+  return gate < kLeastFastGate ? times_sigmoid(gate, gate * kLog2E) : fast_silu(gate);
+}
+
+// (1 + tanh(z)) / 2 is sigmoid(2z). Clamps are comparisons, not fminf, so that a NaN stays one.
 __device__ inline float gate(const FittedActivation& a, float gate, float up) {
   gate = gate > a.gate_limit ? a.gate_limit : gate;
   up = fabsf(up) > a.limit ? copysignf(a.limit, up) : up;
-  const float square = fminf(gate * gate, 49.f), half = 0.5f * gate;
-  return fmaf(half, fast_tanh(gate * fmaf(fmaf(a.c2, square, a.c1), square, a.c0)), half) * (up + a.shift);
+  const float square = fminf(gate * gate, 49.f);  // past 7 the polynomial must not turn back
+  const float slope = fmaf(fmaf(a.c2, square, a.c1), square, a.c0);
+  return times_sigmoid(gate, gate * slope * (2 * kLog2E)) * (up + a.shift);
 }
 
 __device__ inline float relu2(float x) { return x < 0.f ? 0.f : x * x; }

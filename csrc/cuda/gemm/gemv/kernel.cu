@@ -61,7 +61,7 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
   do {
     Tile tile{w, min(int(end_k - k), Tile::kInputs)};
     tile.load_codes(values);
-    if (Format::kScaleBytes) tile.load_factors(k, first_scale, params.group_stride);
+    if (Format::kScaleBytes) tile.load_quant(k, first_scale, params.group_stride);
     if (is_weighted(gemm)) weight_bits = read_bits(params.topk.weights, pair);
     if (Format::kBits < 16 && w.row_scales) row_scale = __ldcg(w.row_scales + row_index);
     if (w.bias.data && threadIdx.y == 0) bias_bits = read_bits(w.bias, row_index);
@@ -94,7 +94,7 @@ template <class Format, int kUnits, bool kLoops>
 constexpr int resident_warps() {
   if (kUnits == 2 || Format::kBits == 16) return 32;
   if (kLoops) return max_warps(Format::kBits);
-  return Format::kBits == 8 ? 32 : Format::kScalesSums ? 28 : 24;
+  return Format::kBits == 8 ? 32 : Format::kGroupInputs >= 128 ? 28 : 24;
 }
 
 template <class Format, int kUnits, bool kLoops>

@@ -1,8 +1,10 @@
-// The direct kernel's share of a strip that a warp has in flight, in registers.
+// The GEMV kernel's main loop: one K tile of a warp's 16 weight rows, which goes from memory straight to registers.
 //
-// Lane 4g + t reads rows 2g and 2g + 1 in chunks of 16 bytes. A quad's four chunks are a unit, and a batch has up to
-// four. There is one token for the 8 columns of an mma, so column 2u + h takes half h of each chunk of unit u. A lane
-// then loads its inputs once for the whole batch, and the sums of unit t end in lane t of each quad.
+//   sums[16 rows] += dequantize(codes[16, kInputs]) * input[kInputs]
+//
+// Lane 4g + t reads rows 2g and 2g + 1 in chunks of 16 bytes. A quad's four chunks are a unit, and a K tile has up to
+// four units. There is one token for the 8 columns of an mma, so column 2u + h takes half h of each chunk of unit u.
+// A lane then loads its inputs once for the whole K tile, and the sums of unit t end in lane t of each quad.
 #pragma once
 #include "cuda/common/dequantize.cuh"
 #include "cuda/common/launch.cuh"
@@ -21,97 +23,155 @@ __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool i
 
 template <class Format, int kUnits>
 struct KTile {
-  static constexpr int kBytes = 64 * kUnits;  // of a row
-  static constexpr int kChunkInputs = 128 / Format::kBits, kUnitInputs = 4 * kChunkInputs,
-                       kInputs = kUnits * kUnitInputs;
+  static constexpr int kChunkBytes = 16;
+  static constexpr int kUnitBytes = 4 * kChunkBytes;
+  static constexpr int kBytes = kUnits * kUnitBytes;  // of a row
+  static constexpr int kChunkInputs = 8 * kChunkBytes / Format::kBits;
+  static constexpr int kUnitInputs = 4 * kChunkInputs;
+  static constexpr int kInputs = kUnits * kUnitInputs;
+  static constexpr int kPairs = kChunkInputs / 4;                               // of inputs, in half a chunk
   static constexpr int kGroups = ceil_div(kChunkInputs, Format::kGroupInputs);  // of a chunk
-  static constexpr bool kSharesFactors = Format::kGroupInputs >= 128;           // lane t then holds those of unit t
+  static constexpr bool kHasUnitScales = Format::kGroupInputs >= 128;           // lane t then holds those of unit t
+  static_assert(kUnits <= 4 && kBytes <= kTileBytes, "an mma has two columns for each unit");
+  static_assert(kGroups <= 2, "half a chunk lies in one group");
 
   const Weights& w;
-  const int left;  // inputs from the batch's first to the warp's last; chunks past them meet inputs of zero
+  const int k_left;  // from the K tile's first input to the warp's last; chunks past that meet inputs of zero
   const unsigned t = lane_id() % 4;
-  uint32_t codes[kUnits][2][4] = {}, inputs[kChunkInputs / 4];
-  Factors factors[kUnits * kGroups];
-
-  __device__ bool is_inside(int input) const { return input < left - int(t * kChunkInputs); }
+  uint32_t codes[kUnits][2][4] = {};  // by unit and row
+  uint32_t inputs[kPairs];
+  QuantParams quant[kUnits * kGroups];
 
   __device__ void load_codes(const char* first_row) {
     const char* rows[] = {first_row, first_row + w.row_stride};
 #pragma unroll
-    for (int i = 0; i < 2 * kUnits; ++i)
-      load_chunk(codes[i / 2][i % 2], rows[i % 2] + i / 2 * 64, is_inside(i / 2 * kUnitInputs));
+    for (int i = 0; i < 2 * kUnits; ++i) {
+      const int unit = i / 2;
+      const int row = i % 2;
+      const bool is_inside = unit * kUnitInputs < k_left - int(t * kChunkInputs);
+      load_chunk(codes[unit][row], rows[row] + unit * kUnitBytes, is_inside);
+    }
   }
 
   // Scales are counted in what a lane loads at once: those of its two rows, or of their block. A chunk past the end
   // of the row takes its last group's.
-  __device__ void load_factors(unsigned first_input, unsigned first_scale, unsigned group_stride) {
+  __device__ void load_quant(unsigned first_k, unsigned first_scale, unsigned group_stride) {
     using Scales = std::conditional_t<Format::kScaleBytes == 1, uint16_t, uint32_t>;
-    constexpr int kLoads = kSharesFactors ? 1 : kUnits * kGroups;
-    const unsigned own = first_input + t * (kSharesFactors ? kUnitInputs : kChunkInputs);
+    constexpr int kLoads = kHasUnitScales ? 1 : kUnits * kGroups;
+    const unsigned own_k = first_k + t * (kHasUnitScales ? kUnitInputs : kChunkInputs);
     unsigned index[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const unsigned input = min(own + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.k - 1u);
-      index[i] =
-          first_scale + (Format::kHasZeros ? input >> w.group_shift : input / Format::kGroupInputs) * group_stride;
-      factors[i] = Format::absent(w);
+      const unsigned k = min(own_k + i / kGroups * kUnitInputs + i % kGroups * Format::kGroupInputs, w.k - 1u);
+      const unsigned group = Format::kHasZeros ? k >> w.group_shift : k / Format::kGroupInputs;
+      index[i] = first_scale + group * group_stride;
+      quant[i] = Format::absent(w);
     }
     if (Format::kScaleBytes == 1 || w.group_scales)
       for (int i = 0; i < kLoads; ++i)
-        factors[i].scales = __ldca(reinterpret_cast<const Scales*>(w.group_scales) + index[i]);
+        quant[i].scales = __ldca(reinterpret_cast<const Scales*>(w.group_scales) + index[i]);
     if (Format::kHasZeros && w.zeros)
-      for (int i = 0; i < kLoads; ++i) factors[i].zeros = __ldca(reinterpret_cast<const uint16_t*>(w.zeros) + index[i]);
+      for (int i = 0; i < kLoads; ++i) quant[i].zeros = __ldca(reinterpret_cast<const uint16_t*>(w.zeros) + index[i]);
   }
 
-  // Where in a batch this lane's inputs start.
+  // Where in a K tile this lane's inputs start.
   __device__ static unsigned own_input() {
-    return lane_id() / 8 * kUnitInputs + lane_id() % 4 * kChunkInputs + lane_id() / 4 % 2 * kChunkInputs / 2;
+    const unsigned unit = lane_id() / 8;
+    const unsigned half = lane_id() / 4 % 2;
+    const unsigned chunk = lane_id() % 4;
+    return unit * kUnitInputs + chunk * kChunkInputs + half * kChunkInputs / 2;
   }
 
   __device__ void load_inputs(const char* own) {
     using Vector = std::conditional_t<Format::kBits == 16, uint2, uint4>;
+    const bool is_inside = int(own_input()) < k_left;
 #pragma unroll
     for (int i = 0; i < sizeof(inputs) / sizeof(Vector); ++i)
-      reinterpret_cast<Vector*>(inputs)[i] =
-          int(own_input()) < left ? __ldcg(reinterpret_cast<const Vector*>(own) + i) : Vector{};
+      reinterpret_cast<Vector*>(inputs)[i] = is_inside ? __ldcg(reinterpret_cast<const Vector*>(own) + i) : Vector{};
   }
 
-  // Inputs 2 * pair and 2 * pair + 1 of a chunk.
-  __device__ static uint32_t expand(const uint32_t (&words)[4], int pair, Factors f, int row) {
-    if constexpr (Format::kBits == 16) return words[pair];
-    else if constexpr (Format::kBits == 8)
-      return Format::expand(permute(words[pair / 2], 0, signed_halves(pair % 2)), f, row);
-    else if constexpr (Format::kScalesSums) return Format::centre(words[pair % 4], pair / 4, f, row);
-    else return Format::expand(words[pair % 4], pair / 4, f, row);
+  // The lane's two rows times a unit, in the columns of `b`: lane t gets columns 2t and 2t + 1, added up.
+  template <bool kScalesSums>
+  __device__ float2 multiply_unit(int unit, const QuantParams (&prepared)[kGroups], const uint32_t (&b)[kPairs]) const {
+    NanWatch<Format> nans[2];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) nans[i % 2].see(codes[unit][i % 2][i / 2]);
+
+    float sums[2][4] = {};  // by half of the chunks
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const int half = i % 2;
+      const int first_pair = i - half;
+      uint32_t a[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int row = j % 2;
+        const int pair = half * kPairs + first_pair + j / 2;  // inputs 2 * pair and 2 * pair + 1 of the chunk
+        const int word = Format::kBits == 8 ? pair / 2 : pair % 4;
+        const int r = Format::kBits == 8 ? pair % 2 : pair / 4;
+        a[j] = weight_pair<Format, kScalesSums>(codes[unit][row][word], r, prepared[half % kGroups], row);
+        if (i == kPairs - 1 && j < 2) a[j] = nans[row].spoil(a[j]);
+      }
+      mma<typename Format::T>(sums[half], a, b[first_pair], b[first_pair + 1]);
+    }
+    return {sums[0][0] + sums[1][1], sums[0][2] + sums[1][3]};
   }
 
-  // Adds unit t of the lane's two rows to `sums`.
-  __device__ void multiply(float2& sums) const {
-    constexpr int kPairs = kChunkInputs / 4;  // of half a chunk
-    const Factors own = kSharesFactors ? Format::factors(factors[0], w) : Factors{};
+  // Lane t gets the sums of unit t. Scales go to the weights, or, where a unit has but one, to its sums.
+  template <bool kScalesSums>
+  __device__ void multiply_by_unit(float2& sums) const {
+    const QuantParams own = kHasUnitScales ? Format::prepare(quant[0], w) : QuantParams{};
     float2 result{};
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      if (unit > 0 && unit * kUnitInputs >= left) break;
-      float parts[2][4] = {};
-      Factors f[kGroups] = {};
-      if (Format::kScalesSums) f[0].zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
-      else if (kSharesFactors) f[0].scales = __shfl_sync(kAllLanes, own.scales, unit, 4);
-      else if (Format::kScaleBytes)
-        for (int group = 0; group < kGroups; ++group) f[group] = Format::factors(factors[unit * kGroups + group], w);
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const int half = i % 2, pair = i - half;
-        uint32_t a[4];
-        for (int j = 0; j < 4; ++j)
-          a[j] = expand(codes[unit][j % 2], half * kPairs + pair + j / 2, f[half % kGroups], j % 2);
-        mma<typename Format::T>(parts[half], a, inputs[pair], inputs[pair + 1]);
-      }
-      if (t == unit) result = {parts[0][0] + parts[1][1], parts[0][2] + parts[1][3]};
+      if (unit > 0 && unit * kUnitInputs >= k_left) break;
+      QuantParams prepared[kGroups] = {};
+      if constexpr (kHasUnitScales && Format::kHasZeros) prepared[0].zeros = __shfl_sync(kAllLanes, own.zeros, unit, 4);
+      if constexpr (!kHasUnitScales && Format::kScaleBytes)
+        for (int group = 0; group < kGroups; ++group)
+          prepared[group] = Format::prepare(quant[unit * kGroups + group], w);
+      const float2 product = multiply_unit<kScalesSums>(unit, prepared, inputs);
+      if (t == unit) result = product;
     }
     float2 scales{1.f, 1.f};
-    if constexpr (Format::kScalesSums) scales = Format::scales_of_centred(factors[0], w);
+    if constexpr (kScalesSums) scales = Format::sum_scales(quant[0], w);
     sums = {fmaf(result.x, scales.x, sums.x), fmaf(result.y, scales.y, sums.y)};
+  }
+
+  // To scale the sums of small groups, an mma must not add up a unit's chunks. So for each unit, column 2t + h takes
+  // half h of chunk t and zeros for the other chunks. Lane t gets the sums of its own chunk, whose scales it holds.
+  __device__ void multiply_by_chunk(float2& sums) const {
+    static_assert(kGroups == 1 && !kHasUnitScales);
+    const unsigned lane = lane_id();
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if (unit > 0 && unit * kUnitInputs >= k_left) break;
+      uint32_t b[kPairs];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const uint32_t pair = __shfl_sync(kAllLanes, inputs[i], 8 * unit + lane % 8);
+        b[i] = lane / 8 == t ? pair : 0;
+      }
+      const float2 product = multiply_unit<true>(unit, {Format::prepare(quant[unit], w)}, b);
+      const float2 scales = Format::sum_scales(quant[unit], w);
+      sums = {fmaf(product.x, scales.x, sums.x), fmaf(product.y, scales.y, sums.y)};
+    }
+  }
+
+  // Adds to `sums` this lane's part of its two rows times the input. The parts of a quad's lanes add up to the whole.
+  __device__ void multiply(float2& sums) const {
+    static_assert(Format::kScalesSums || !kHasUnitScales, "large groups' scales are not passed among the lanes");
+    if constexpr (Format::kScalesSums && !kHasUnitScales) {
+      multiply_by_chunk(sums);
+    } else if constexpr (Format::kHasMisfits && !Format::kScalesSums) {
+      uint32_t misfits = 0;
+#pragma unroll
+      for (const QuantParams& loaded : quant) misfits |= Format::misfits(loaded.scales, w);
+      if (__builtin_expect(__any_sync(kAllLanes, misfits), false)) multiply_by_chunk(sums);
+      else multiply_by_unit<false>(sums);
+    } else {
+      multiply_by_unit<Format::kScalesSums>(sums);
+    }
   }
 };
 

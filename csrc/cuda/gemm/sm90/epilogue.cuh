@@ -136,11 +136,20 @@ struct Epilogue {
   // Leaves a gated quad's two results in its first pair.
   __device__ void apply_gate() const {
     const FittedActivation& a = params.gemm.epilogue.activation;
-    if (a.is_plain_silu)
+    if (a.is_plain_silu) {
+      unsigned lowest = 0;  // the bits of a negative float grow with its size
+      for_each_quad(
+          [&](Quad q, auto...) { lowest = __vimax3_u32(lowest, __float_as_uint(q.a0), __float_as_uint(q.a1)); });
+      if (lowest <= __float_as_uint(kLeastFastGate))
+        return for_each_quad([](Quad q, auto...) {
+          q.a0 = fast_silu(q.a0) * q.b0;
+          q.a1 = fast_silu(q.a1) * q.b1;
+        });
       return for_each_quad([](Quad q, auto...) {
-        q.a0 = silu(q.a0, q.b0);
-        q.a1 = silu(q.a1, q.b1);
+        q.a0 = silu(q.a0) * q.b0;
+        q.a1 = silu(q.a1) * q.b1;
       });
+    }
     for_each_quad([&](Quad q, auto...) {
       q.a0 = gate(a, q.a0, a.interleaved ? q.a1 : q.b0);
       q.a1 = gate(a, a.interleaved ? q.b0 : q.a1, q.b1);

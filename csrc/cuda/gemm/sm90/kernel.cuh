@@ -31,7 +31,8 @@ template <class MainLoop, bool kIsSwapped>
 __device__ __forceinline__ void compute_tile(const Params& params, Tile tile, QueueState queue, PipelineState& pipe,
                                              int warpgroup) {
   float acc[2][64];
-  if constexpr (kIsSwapped) multiply_swapped<MainLoop>(acc, pipe, warpgroup, tile.count);
+  if constexpr (requires { &MainLoop::multiply_tile; }) MainLoop::multiply_tile(acc, pipe, warpgroup, tile);
+  else if constexpr (kIsSwapped) multiply_swapped<MainLoop>(acc, pipe, warpgroup, tile.count);
   else MainLoop::template multiply<kUnswapped>(acc, pipe, warpgroup);
   QueueEntry& entry = queue.entry();
   entry.has_epilogue_params.wait(queue.parity());
