@@ -66,7 +66,8 @@ def read_marlin(
             -1, rows, columns
         )
 
-    values = integer_values(num_bits, w[used], codes_of)
+    moves_bytes = num_bits == 4 and columns % 32 == 0
+    values = _move_bytes(w[used]) if moves_bytes else integer_values(num_bits, w[used], codes_of)
     scale = permute_scales(scale[used], groups > 1)
     return integer_weight(num_bits, columns, values, scale, zeros, None if perm is None else perm[used])
 
@@ -109,6 +110,15 @@ def moe_awq_to_marlin_zero_points(q_zp_packed: Tensor, size_k: int, size_n: int,
 def permute_scales(values: Tensor, has_groups: bool = False) -> Tensor:
     """Marlin's order of scales and biases along the last axis. The reordering is its own inverse."""
     return _swap(values, 8, 8) if has_groups else _swap(values, 4, 4, 2)
+
+
+def _move_bytes(w: Tensor) -> Tensor:
+    """4-bit codes in the layout of moe_ops. In both, a byte holds two inputs of a row that are 8 apart."""
+    experts, tiles, width = w.shape
+    runs, rows = tiles // 2, width // 2
+    # The axes: expert, 32 inputs, 16 inputs, 64 rows, row, lane of a quad, 16 rows, input, 8 rows.
+    stored = w.contiguous().view(torch.uint8).view(experts, runs, 2, rows // 64, 8, 4, 4, 2, 2)
+    return stored.permute(0, 3, 6, 8, 4, 1, 5, 7, 2).reshape(experts, rows, runs, 16).view(torch.int32)
 
 
 def _swap(values: Tensor, rows: int, columns: int, width: int = 1) -> Tensor:

@@ -58,7 +58,18 @@ class Sharded(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_is_fsdp_managed_module":  # `fully_shard` sets it on each module whose parameters it has taken
+            self._check_meshes()
         super().__setattr__(self.share_name if name == WHOLE else name, value)
+
+    def _check_meshes(self) -> None:
+        for name, parameter in self.named_parameters():
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None and len(set(mesh.mesh.flatten().tolist()).intersection(self.ranks)) > 1:
+                raise ValueError(
+                    f"FSDP would gather {name} from ranks that hold other shares of {type(self).__name__}: first call "
+                    "fully_shard on its experts with a mesh of ranks that hold the same, or put them in ignored_params"
+                )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Another rank's share has the same shapes, so it is refused by name. 0.1.0 called every share `experts`."""

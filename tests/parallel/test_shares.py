@@ -10,6 +10,8 @@ from layers import random_experts, random_tokens
 from ranks import on_ranks
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moe_ops
@@ -163,6 +165,11 @@ def run_ddp(rank, world_size):
     assert not DistributedDataParallel(layer, process_group=across).parameters_to_ignore
     with pytest.raises(ValueError, match="must include all or just one"):
         DistributedDataParallel(moe_ops.MoE(router, by_experts(whole_layer("dense")), 2), process_group=pair)
+    with pytest.raises(ValueError, match="FSDP would gather"):
+        fully_shard(copy.deepcopy(layer), mesh=DeviceMesh.from_group(distributed.group.WORLD, "cpu"))
+    fully_shard(layer, mesh=DeviceMesh.from_group(across, "cpu"))
+    x = batches[0]
+    torch.testing.assert_close(layer(x), moe_ops.MoE(router, whole_layer("dense"), 2)(x))
     with pytest.raises(ValueError, match="has nothing to do"):
         DistributedDataParallel(by_experts(whole_layer("dense")))
 
