@@ -40,20 +40,28 @@ SIZES = {
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}}
 CHANGES = {
+    "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"], "num_key_value_heads": 1},
     "ernie4_5_vl_moe": {"moe_intermediate_size": [32, 32], **MROPE},
+    "flint": {"mlp_only_layers": [0]},
     "gemma4": {"enable_moe_block": True},
     "glm4v_moe": {"partial_rotary_factor": 1.0, **MROPE},
     "glm5_next": {"qk_rope_head_dim": 0, "mlp_layer_types": ["dense", "sparse"]},
     "granitemoehybrid": HYBRID,
+    "hy_v4_vl": {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [4, 2, 2]}},
+    "inkling2": {"unpadded_vocab_size": 64},
+    "inkling2_loop": {"unpadded_vocab_size": 64},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": HYBRID,
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"num_layers": 1, "head_dim": 16, "zero_expert_num": 2, "expert_ffn_hidden_size": 32},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "qwen3_5_moe": HYBRID,
     "qwen3_next": HYBRID,
+    "step3p7": {"mlp_layer_types": ["dense", "sparse"], "sliding_window": 8, "swiglu_limits": [0, 2.0]},
     "zaya": {"num_experts_per_tok": 1},
 }
 

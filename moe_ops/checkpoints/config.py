@@ -32,9 +32,10 @@ _SYNONYMS = {
 }
 
 # Keys that would change what an expert computes, in a model that this file does not know.
-_OF_EXPERTS = r"^(?!.*(share|rout(er|ing)|topk|aux|loss|attn|attention|dense|_factor$))(?=.*(expert|moe|glu|mlp|ffn))"
+_OF_OTHER_PARTS = "share|rout(er|ing)|scor(e|ing)|topk|aux|loss|attn|attention|dense|dropout|checkpoint|_factor$"
 _BEARS_ON_ACTIVATION = re.compile(
-    rf"{_OF_EXPERTS}.*(limit|clamp|clip|cap$|alpha|beta|_act$|activation)|^activation_|^hidden_act_"
+    rf"^(?!.*({_OF_OTHER_PARTS}))"
+    r"((?=.*(expert|moe|glu|mlp|ffn)).*(limit|clamp|clip|cap$|alpha|beta|_act$|activation)|activation_|hidden_act_)"
 )
 _BEARS_ON_OUTPUT = re.compile(r"(post_expert|expert_(out|output|post))_(norm|scale)$")
 
@@ -137,7 +138,8 @@ def experts_options(config: Config, given: dict[str, Any]) -> dict[str, Any]:
             f"going by config.json, {obstacle}, and Experts cannot compute that: "
             "use moe_ops.hf.from_pretrained, which runs the model's own code"
         )
-    options: dict[str, Any] = {"apply_router_weight_on_input": True} if family.weights_inputs else {}
+    weights_inputs = family.weights_inputs or first(config, "apply_router_weight_on_input", "score_before_experts")
+    options: dict[str, Any] = {"apply_router_weight_on_input": True} if weights_inputs else {}
     name = activation_name(config)
     parameters = {"swigluoai": ("swiglu_alpha", "swiglu_limit"), family.limited: ("swiglu_limit",)}.get(name, ())
     if given.get("activation", name) == name:

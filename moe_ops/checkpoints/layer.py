@@ -12,7 +12,7 @@ from ..quant.slicing import AnyWeight, shard_layer, shard_range, take_rows
 from .config import EXPERT_COUNTS, MAX_EXPERTS, experts_config, family_of
 from .files import Checkpoint
 from .foreign import refusal
-from .layouts import PARENTS, choose_layout
+from .layouts import PARENTS, Linears, choose_layout
 from .linear import Device, Entry, Linear, Stored, gather
 from .packed import is_packed, read_packed
 from .readers import check_method, make_entry, read_linear
@@ -40,12 +40,12 @@ def find_layers(checkpoint: Checkpoint) -> list[str]:
         parent = prefix.rpartition(".")[2]
         if parent == "switch_mlp":
             raise refusal(checkpoint.source, "MLX")
-        if parent == PARENTS[0] or (parent in PARENTS and _holds_experts(checkpoint, prefix, linears)):
+        if parent == PARENTS[0] or (parent in PARENTS and _holds_experts(checkpoint, linears)):
             prefixes.append(prefix)
     return prefixes
 
 
-def _holds_experts(checkpoint: Checkpoint, prefix: str, linears: Any) -> bool:
+def _holds_experts(checkpoint: Checkpoint, linears: Linears) -> bool:
     if any(expert is not None for expert, _ in linears):
         return True
     return any(len(checkpoint.slice(key).get_shape()) > 2 for keys in linears.values() for key in keys.values())
@@ -86,7 +86,7 @@ class Layer:
         self.is_interleaved = self.is_fused and (layout.is_interleaved if is_interleaved is None else is_interleaved)
         self.num_experts = self._count_experts(num_experts or first(config, *EXPERT_COUNTS))
         self._hidden_size = hidden_size or config.get("hidden_size")
-        self._is_transposed = is_transposed or family_of(config).is_transposed or is_transposed
+        self._is_transposed = True if family_of(config).is_transposed else is_transposed  # None if nothing tells
 
     @functools.cached_property
     def keys(self) -> set[str]:
@@ -146,7 +146,7 @@ class Layer:
     def _read_linears(
         self, ids: Sequence[int], tensor_parallel: tuple[int, int], needs_bias: bool, device: Device
     ) -> Weights:
-        is_swapped = self._is_swapped(ids[0])
+        is_swapped = self.is_swapped(ids[0])
         limit = _CPU_BATCH_BYTES if torch.device(device).type == "cpu" else _GPU_BATCH_BYTES
         batches = [
             [read_linear(stored, needs_bias) for stored in batch]
@@ -270,7 +270,7 @@ class Layer:
             raise ValueError(f"{up.name}, {list(up.shape)}, does not fit {down.name}, {list(down.shape)}")
         return hidden, size
 
-    def _is_swapped(self, expert: int) -> bool:
+    def is_swapped(self, expert: int = 0) -> bool:
         """Whether stacks are transposed. Where writers differ, it is the way in which the shapes of an expert fit."""
         if self._ids or self._layout.is_transposed is not None:
             return bool(self._layout.is_transposed)
@@ -305,7 +305,7 @@ class Layer:
             shapes = [self.checkpoint.slice(key).get_shape() for key in sorted(self.keys)]
             if max(map(len, shapes)) < 3:
                 raise ValueError(f"{self.prefix} holds one feed-forward network, not a stack of experts")
-            count = max(shapes, key=len)[0]
+            count = max(shape[0] for shape in shapes if len(shape) > 2)
         if count > MAX_EXPERTS:
             raise ValueError(f"{self.prefix} has {count} experts, which is past the limit of {MAX_EXPERTS}")
         if isinstance(declared, int) and count > declared:

@@ -36,6 +36,7 @@ def find_other_linears(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[
             modules.setdefault(module, {})[suffix] = key
     for module, by_suffix in modules.items():
         if checkpoint.method == OWN_METHOD and module.endswith(_OWN_MODULE) and is_packed(by_suffix):
-            yield OtherLinear(checkpoint, module.removesuffix(_OWN_MODULE), by_suffix, True)
+            name = module.removesuffix(_OWN_MODULE)
+            yield OtherLinear(checkpoint, name, modules.get(name, {}) | by_suffix, True)
         elif looks_quantized(checkpoint, by_suffix):
             yield OtherLinear(checkpoint, module, by_suffix, False)

@@ -46,12 +46,23 @@ def expert_options(module: Any) -> dict[str, Any] | None:
 def held_weight(module: Any, projection: str, name: str, options: dict[str, Any]) -> Any:
     """Return a projection as [experts, outputs, inputs], and add its bias to `options`."""
     weight = getattr(module, projection)
+    config = module.__dict__.get("config")
+    if isinstance(weight, Tensor) and config is not None and "quantization_config" in config.__dict__:
+        _refuse_if_misread(config.quantization_config)
     if module.has_bias:
         options[f"{name}_bias"] = getattr(module, f"{projection}_bias")
     if isinstance(weight, Tensor) and not isinstance(module, FP8Experts) and module.is_transposed:
         settle(module, weight)
         return weight.mT
     return weight
+
+
+def _refuse_if_misread(settings: Any) -> None:
+    """For these methods, transformers' own loader leaves the experts random or wrongly scaled, and does not raise."""
+    method = getattr(settings, "quant_method", None)
+    layout = getattr(getattr(settings, "quantization_config", None), "format", None)
+    if method in ("awq", "gptq", "auto-round") or layout == "nvfp4-pack-quantized":
+        raise ValueError("transformers cannot read this checkpoint's experts: load it with moe_ops.hf.from_pretrained")
 
 
 def _forward_in_parts(module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -55,11 +55,15 @@ def from_pretrained(
     kwargs["ignore_mismatched_sizes"] = True  # its own error names no tensor
     is_packed = bool(quantize or checkpoint.settings)
     try:
-        if is_packed or budget is not None:
+        reads_experts = (
+            is_packed or budget is not None or not _suits_transformers(request, model_class, kwargs["config"])
+        )
+        if reads_experts:
             vars(packing)["request"] = request
             kwargs["quantization_config"] = packing
         else:
-            _request_everything(request, model_class, kwargs["config"])
+            request.state |= {key: checkpoint.slice(key) for key in checkpoint.keys}
+            checkpoint.release()
         model, report = model_class.from_pretrained(None, state_dict=request.state, output_loading_info=True, **kwargs)
     except KeyError as error:  # it looks up names, such as the activation's, without checking them
         if f": {json.dumps(str(error.args[0]))}" not in json.dumps(checkpoint.config):
@@ -72,7 +76,7 @@ def from_pretrained(
     for name, found, wanted in () if request.may_differ else sorted(report["mismatched_keys"]):
         check_shape(name, found, {name: wanted})
     model.name_or_path = model.config.name_or_path = str(source)
-    if not is_packed and budget is not None:
+    if not is_packed and reads_experts:
         del model.config.quantization_config, model.hf_quantizer, model.quantization_method  # it only read the experts
     elif not is_packed:
         route_llama4(model)
@@ -80,22 +84,22 @@ def from_pretrained(
     return (model, report) if wants_report else model
 
 
-def _request_everything(request: Request, model_class: Any, config: Any) -> None:
-    """An unquantised checkpoint is transformers' to load. It stacks whatever experts it finds, so we look first."""
+def _suits_transformers(request: Request, model_class: Any, config: Any) -> bool:
+    """Whether transformers can load an unquantised checkpoint's experts. It stacks whatever it finds, so we check."""
     checkpoint = request.checkpoint
     with torch.device("meta"):
         skeleton = model_class(copy.deepcopy(config))
     route_llama4(skeleton)
     matching = Matching(skeleton, checkpoint, request.key_mapping)
-    if not request.may_differ:
-        matching.check_size()
-        layers = matching.layers(are_required=False)
-        for linear, _ in matching.other_linears(layers):
-            linear.read("cpu")  # which refuses it, since no settings say how it is quantised
-        for name, layer in layers.items():
-            layer.check_dense(matching.experts[name].has_bias)
-    request.state |= {key: checkpoint.slice(key) for key in checkpoint.keys}
-    checkpoint.release()
+    if request.may_differ:
+        return True
+    matching.check_size()
+    layers = matching.layers(are_required=False)
+    for linear, _ in matching.other_linears(layers):
+        linear.read("cpu")  # which refuses it, since no settings say how it is quantised
+    for name, layer in layers.items():
+        layer.check_dense(matching.experts[name].has_bias)
+    return all(matching.is_read_by_transformers(name, layer) for name, layer in layers.items())
 
 
 def _check_arguments(checkpoint: Checkpoint, quantize: str | None, kwargs: dict[str, Any]) -> None:

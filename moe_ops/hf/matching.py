@@ -62,6 +62,13 @@ class Matching:
             if name in prefixes and owners.count(prefixes[name]) == 1
         }
 
+    def is_read_by_transformers(self, name: str, layer: Layer) -> bool:
+        """Whether transformers knows an unquantised layer's names. It also takes a square stack as it lies."""
+        module = self.experts[name]
+        is_square = any(len({*getattr(module, projection).shape[1:]}) == 1 for projection in projections(module))
+        is_known = self._parameter(min(layer.keys))[0] is not None
+        return is_known and not (is_square and layer.is_swapped() != module.is_transposed)
+
     def other_linears(self, layers: Mapping[str, Layer]) -> Iterator[tuple[OtherLinear, str | None]]:
         """Each quantised linear that the model has, and its module's name if that can stay packed."""
         of_experts = {key for layer in layers.values() for key in layer.keys}

@@ -17,6 +17,7 @@ from .caching import CachedVacancy, share_budget
 from .filling import ROOM, ExpertsVacancy, LinearVacancy, Vacancy, fill
 from .forward import NAME
 from .layout import find_experts, projections
+from .linear import PackedLinear
 from .llama4 import route_llama4
 from .matching import Matching, check_shape
 from .preparation import prepare
@@ -109,11 +110,8 @@ class PackedQuantizer(HfQuantizer):
         if not request.may_differ:
             matching.check_size()
         layers = matching.layers(are_required=True)
-        if (
-            checkpoint.settings.get("format")
-            and checkpoint.method == NAME
-            and not layers[next(iter(layers))].is_packed_already
-        ):
+        was_quantized_by_us = checkpoint.method == NAME and checkpoint.settings.get("format")
+        if was_quantized_by_us and not any(layer.is_packed_already for layer in layers.values()):
             raise ValueError(
                 f"config.json says that moe_ops packed the experts, but they are not packed in "
                 f"{checkpoint.weight_files()[0]}: was it left there by an earlier save?"
@@ -175,12 +173,14 @@ class PackedQuantizer(HfQuantizer):
 
         So each packed weight's own name holds a tensor of the wrong shape, which it refuses.
         """
-        state = model.state_dict()
-        for name, module in find_experts(model).items():
-            for projection in projections(module):
-                if not isinstance(getattr(module, projection), Tensor):
-                    state[f"{name}.{projection}"] = torch.zeros(1, 1, 1, dtype=model.dtype)
-        return state, {}
+        experts = [
+            f"{name}.{projection}"
+            for name, module in find_experts(model).items()
+            for projection in projections(module)
+            if not isinstance(getattr(module, projection), Tensor)
+        ]
+        linears = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, PackedLinear)]
+        return model.state_dict() | {key: torch.zeros(1, 1, 1, dtype=model.dtype) for key in experts or linears}, {}
 
     def _forget_load(self) -> None:
         """The model keeps its quantizer, and must not keep the checkpoint's files with it."""

@@ -1,5 +1,7 @@
 """Checkpoints load as their packers write them."""
 
+import re
+
 import pytest
 import tiny
 import torch
@@ -251,3 +253,20 @@ def test_quantize_save_and_reload(tmp_path, make):
     assert_same(logits(packed), wanted)
     packed.save_pretrained(tmp_path / "packed")
     check(tmp_path / "packed", wanted)
+
+
+def test_unquantised_experts_under_a_name_that_transformers_lacks(tmp_path):
+    model = tiny.qwen3()
+    tensors, config = saved(model, tmp_path)
+    tensors = {re.sub(r"experts\.(\d)\.(\w+)", r"experts.\2.\1", key): w for key, w in tensors.items()}
+    loaded = moe_ops.hf.from_pretrained(write(tmp_path / "renamed", tensors, config))
+    assert_same(logits(loaded), logits(model))
+    loaded.save_pretrained(tmp_path / "again")
+    assert_same(logits(type(model).from_pretrained(tmp_path / "again")), logits(model))
+
+
+def test_transposed_stacks_that_are_square(tmp_path):
+    """With hidden = 2 * intermediate, only down_proj shows that gate_up_proj is transposed."""
+    model = tiny.qwen3()
+    tensors = model.state_dict() | {name: stack.mT for name, stack in stacks(model).items()}
+    check(write(tmp_path / "swapped", tensors, saved(model, tmp_path)[1]), logits(model))

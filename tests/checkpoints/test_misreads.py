@@ -227,3 +227,26 @@ def test_a_subset_copies_only_its_own_bytes(tmp_path, kind):
         return sum(size for size in sizes if size > 0)
 
     assert allocated(experts=[2]) < 0.4 * allocated()
+
+
+def test_transformers_alone_refuses_packed_linears_beside_dense_experts(tmp_path, monkeypatch):
+    tensors, config = saved(tiny.qwen3(), tmp_path)
+    for key in [key for key in tensors if "q_proj" in key]:
+        tensors |= {key: tensors[key].to(torch.float8_e4m3fn), f"{key}_scale": torch.ones(1)}
+    config["quantization_config"] = {"quant_method": "fp8"}
+    model = moe_ops.hf.from_pretrained(write(tmp_path / "fp8", tensors, config))
+    model.save_pretrained(tmp_path / "packed")
+    again, report = moe_ops.hf.from_pretrained(tmp_path / "packed", output_loading_info=True)
+    assert logits(again).equal(logits(model)) and not any(report.values())
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "moe_ops")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+
+
+def test_experts_that_transformers_left_random_do_not_run():
+    """That is the state in which its own loader leaves an AWQ model."""
+    model = tiny.qwen3()
+    model.config.quantization_config = transformers.AwqConfig()
+    model.set_experts_implementation("moe_ops")
+    with pytest.raises(ValueError, match=r"moe_ops\.hf\.from_pretrained"):
+        logits(model)

@@ -364,7 +364,8 @@ def test_lora_on_the_attention_of_a_4_bit_model_trains(device):
     dense = transformers.AutoModelForCausalLM.from_config(
         model.config.from_dict(Saved("awq").config | {"quantization_config": None})
     )
-    state = {key: tensor for key, tensor in model.state_dict().items() if ".experts." not in key}
+    state = {key: tensor for key, tensor in model.state_dict().items() if not re.search(r"\.(experts|packed)\.", key)}
+    state |= {f"{name}.weight": m.dequantize() for name, m in model.named_modules() if hasattr(m, "packed")}
     for name in (f"{PREFIX}.gate_up_proj", f"{PREFIX}.down_proj"):
         state[name] = model.get_submodule(name).dequantize()
     dense.to(device, torch.float32).load_state_dict(state)
