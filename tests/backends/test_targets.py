@@ -43,7 +43,7 @@ def compiler():
 )
 def test_a_layer_compiles_and_fits(compiler, capability, format, dtype, tokens, trains):
     kernels = compiler.submit(compile_layer, capability, format, dtype, tokens, trains).result()
-    assert {"_sort", "_project", "_combine", *["_dgrad"] * trains} <= {name for name, *_ in kernels}
+    assert {"_sort", "_grouped_gemm", "_combine", *["_dgrad"] * trains} <= {name for name, *_ in kernels}
     for name, shared, ptx in kernels:
         assert shared <= 1024 * SHARED_MEMORY[capability], name
         if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):  # an operand is in registers, which a loop reuses
@@ -55,7 +55,7 @@ def test_every_tile_that_can_be_chosen_fits_by_its_estimate(capability):
     device = tiles.Device("any", capability, 1024 * SHARED_MEMORY[capability])
     for format in FORMATS:
         for dtype in (BF16, FP32):
-            projection = tiles.Projection(parse_format(format.split("+")[0]), 4096, 4096, dtype.itemsize)
-            for height in tiles.HEIGHTS:
+            projection = tiles.Gemm(parse_format(format.split("+")[0]), 4096, 4096, dtype.itemsize)
+            for height in tiles.BLOCK_MS:
                 for tile, _ in tiles.list_tiles(tiles.Layer(projection, projection, height), device):
                     assert min(tile[:3]) >= 16 and tiles.shared_memory(tile, projection, device) <= device.shared_memory

@@ -6,7 +6,7 @@ from reference import FP16, Backend, make_case
 
 import moe_ops
 from moe_ops import warming
-from moe_ops.backends.triton.tiles import tile_height
+from moe_ops.backends.triton.tiles import choose_block_m
 
 
 @pytest.mark.parametrize("most", [1, 3, 100, 8192])
@@ -14,7 +14,7 @@ def test_its_token_counts_reach_every_tile_height(most):
     counts = warming.token_counts(most)
     assert (counts[0], counts[-1]) == (1, most)
     for experts, top_k in [(1, 1), (8, 2), (61, 22), (128, 8), (256, 8), (4096, 1)]:
-        reached, possible = ({tile_height(n * top_k, experts) for n in ns} for ns in (counts, range(1, most + 1)))
+        reached, possible = ({choose_block_m(n * top_k, experts) for n in ns} for ns in (counts, range(1, most + 1)))
         assert reached == possible
 
 

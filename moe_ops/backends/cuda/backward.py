@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import triton
 from ..triton import activate_back, combine, dgrad, dot_rows, sort_with_tiles, sum_segments  # noqa: F401
+from ..triton.gemm_wgrad import GATHER_FIRST
 from ..triton.launch import dense
-from ..triton.outer import GATHER_FIRST
 from .extension import describe, library
 
 _LONG = 2048  # places of an expert, from which Triton is a little faster wherever it gathers first

@@ -1,12 +1,12 @@
 """Every operator in Triton, for any GPU, shape and format. With TRITON_INTERPRET=1 it also takes CPU tensors."""
 
 from .activations import activate_back
-from .backward import dgrad, sort_with_tiles
 from .experts import candidate_tiles, declines, declines_gemm, plan_experts, plan_gemm, tuning, tuning_key, unavailable
-from .outer import wgrad
+from .gemm_dgrad import dgrad, sort_with_tiles
+from .gemm_wgrad import wgrad
+from .reductions import combine, dot_rows, sum_segments
 from .routing import route
 from .sorting import sort_tokens
-from .sums import combine, dot_rows, sum_segments
 from .tiles import Tile, Tiles
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The layer as four launches: sort, first projection with its activation, second projection, and combine."""
+"""The layer as four launches: sort, first gemm with its activation, second gemm, and combine."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from torch import Tensor
 from ...contract import ExpertsCall, GemmCall
 from ...tuning import saved_tiles
 from . import tiles
+from .gemm import grouped_gemm
 from .launch import describe_device
-from .products import project
+from .reductions import combine
 from .sorting import list_tiles, sort_slots
-from .sums import combine
-from .tiles import Layer, Projection, Tiles
+from .tiles import Gemm, Layer, Tiles
 
 # Tiles that replace the default or the saved ones, by `tuning_key`. Plans keep theirs until `dispatch.forget_plans()`.
 tuning: dict[str, Tiles] = {}
@@ -49,26 +49,26 @@ def candidate_tiles(call: ExpertsCall) -> list[Tiles]:
 
 
 def plan_gemm(call: GemmCall) -> Callable[[GemmCall, Tensor], None]:
-    projection = Projection(call.weight.format, call.out_features, call.in_features, call.x.element_size())
+    gemm = Gemm(call.weight.format, call.out_features, call.in_features, call.x.element_size())
     device = describe_device(call.x.device)
-    height = tiles.forward_height(call.num_rows, call.num_experts, projection, device)
-    tile = tiles.choose_tile(projection, tiles.INVARIANT_HEIGHT if call.batch_invariant else height, device)
+    height = tiles.choose_forward_block_m(call.num_rows, call.num_experts, gemm, device)
+    tile = tiles.choose_tile(gemm, tiles.INVARIANT_BLOCK_M if call.batch_invariant else height, device)
 
     def run(call: GemmCall, out: Tensor) -> None:
         if call.offsets is not None:
             out.zero_()
         table = list_tiles(call.group_offsets(), call.num_rows, tile.block_m)
-        project(call.x, call.weight, out, table, tile, call.order, 0 if call.order is None else call.top_k)
+        grouped_gemm(call.x, call.weight, out, table, tile, call.order, 0 if call.order is None else call.top_k)
 
     return run
 
 
 def _describe(call: ExpertsCall) -> Layer:
-    first = Projection(call.w1.format, call.w1.values.shape[1], call.hidden_size, call.dtype.itemsize)
-    second = Projection(call.w2.format, call.hidden_size, call.intermediate_size, call.dtype.itemsize)
+    first = Gemm(call.w1.format, call.w1.values.shape[1], call.hidden_size, call.dtype.itemsize)
+    second = Gemm(call.w2.format, call.hidden_size, call.intermediate_size, call.dtype.itemsize)
     device = describe_device(call.hidden_states.device)
-    height = tiles.forward_height(call.expected_slots, max(call.known_experts, 1), second, device)
-    return Layer(first, second, tiles.INVARIANT_HEIGHT if call.batch_invariant else height)
+    height = tiles.choose_forward_block_m(call.expected_slots, max(call.known_experts, 1), second, device)
+    return Layer(first, second, tiles.INVARIANT_BLOCK_M if call.batch_invariant else height)
 
 
 def _run(chosen: Tiles, call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
@@ -77,7 +77,7 @@ def _run(chosen: Tiles, call: ExpertsCall, out: Tensor, saved: Tensor | None = N
     # The router's weight is applied before a slot's result is rounded: unweighted, it might overflow float16.
     before, after = (call.topk_weights, None) if call.weight_on_input else (None, call.topk_weights)
     h = x.new_empty(slots, call.intermediate_size)
-    project(x, call.w1, h, table, chosen.first, order, top_k, call.activation, before, saved)
+    grouped_gemm(x, call.w1, h, table, chosen.first, order, top_k, call.activation, before, saved)
     y = x.new_empty(slots, call.hidden_size)
-    project(h, call.w2, y, table, chosen.second, order, slot_weights=after)
+    grouped_gemm(h, call.w2, y, table, chosen.second, order, slot_weights=after)
     combine(y, places, None, out)

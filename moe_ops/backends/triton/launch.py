@@ -32,7 +32,7 @@ def dense(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def can_copy_in_bulk(*tensors: Tensor) -> bool:
+def can_use_tma(*tensors: Tensor) -> bool:
     """Whether the tensor memory accelerator, which came with Hopper, can move tiles of these 16-bit tensors."""
     for tensor in tensors:
         *outer, inner = tensor.stride()

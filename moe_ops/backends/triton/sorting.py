@@ -21,7 +21,7 @@ from .launch import cdiv, dense, launch
 BLOCK, NUM_WARPS = 4096, 8
 _SHARE = 128  # slots, each of which is compared with all the others
 MAX_ONE_LAUNCH_SLOTS = 32768  # up to which more launches would cost the host more than they save the GPU
-_BAND = tl.constexpr(16)
+_GROUP_M = tl.constexpr(16)
 
 
 class Sorted(NamedTuple):
@@ -74,7 +74,7 @@ def find_tile(table: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr) -> 
     """
     row = table + 4 * (tl.program_id(0) // BLOCKS)
     top, end, rank = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-    tiles = tl.maximum(tl.minimum((end - top + BLOCK_M - 1) // BLOCK_M, _BAND), 1)
+    tiles = tl.maximum(tl.minimum((end - top + BLOCK_M - 1) // BLOCK_M, _GROUP_M), 1)
     within = rank * BLOCKS + tl.program_id(0) % BLOCKS
     first = tl.where(rank < tiles, top + within % tiles * BLOCK_M, end)
     return tl.load(row).to(tl.int64), first, end, within // tiles
@@ -233,7 +233,7 @@ def _write_tiles(
     first = _first_tile(expert, start, block_m)
     for block in range(first, stop, 128):
         tiles = block + tl.arange(0, 128)
-        ranks = (tiles - first) % _BAND
+        ranks = (tiles - first) % _GROUP_M
         tl.store(table + 4 * tiles, expert, tiles < stop)
         tl.store(table + 4 * tiles + 1, start + (tiles - first - ranks) * block_m, tiles < stop)
         tl.store(table + 4 * tiles + 2, end, tiles < stop)

@@ -1,4 +1,4 @@
-"""The grouped product, which serves both projections and `grouped_mm`.
+"""The grouped product, which serves both gemms and `grouped_mm`.
 
     out[i] = activation(w[e] @ x[order[i] // top_k] + bias[e]),  for the rows i of expert e
 
@@ -16,9 +16,9 @@ from torch import Tensor
 from ...contract import Activation, Weight
 from .activations import activate
 from .launch import cdiv, dense, describe_device, launch
-from .rounding import round_inputs
+from .quantize import quantize_inputs
 from .sorting import find_tile
-from .tiles import INPUT_GROUP, Projection, Tile, rounds_inputs
+from .tiles import INPUT_GROUP, Gemm, Tile, quantizes_inputs
 from .weights import (
     BAND_EXPONENTS,
     Stack,
@@ -45,10 +45,10 @@ class Settings(NamedTuple):
     whole_blocks: bool  # in each half, a program's rows share their FP8 scales
     # Triton 3.6 lets Hopper's product run on while the next step overwrites the registers that hold its weights.
     # A use of the sums, though it does nothing, makes each step wait.
-    awaits_products: bool
+    awaits_wgmma: bool
 
 
-def project(
+def grouped_gemm(
     x: Tensor,
     weight: Weight,
     out: Tensor,
@@ -63,10 +63,10 @@ def project(
     """Fill the experts' rows of `out`. `slot_weights` scale the inputs of an activation, and otherwise the result."""
     x, x_scale = dense(x), None
     stack, layout = describe_weight(weight, x.shape[1])
-    projection = Projection(weight.format, layout.rows, layout.columns, x.element_size())
+    gemm = Gemm(weight.format, layout.rows, layout.columns, x.element_size())
     device = describe_device(x.device)
-    if rounds_inputs(projection, device):
-        x, x_scale = round_inputs(x, weight)
+    if quantizes_inputs(gemm, device):
+        x, x_scale = quantize_inputs(x, weight)
     gated = activation is not None and activation.is_gated
     width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
     blocks = parts * cdiv(out.shape[1] // parts, width)
@@ -74,12 +74,12 @@ def project(
     seams = math.gcd(layout.block_rows, out.shape[1]) if has_halves else layout.block_rows
     whole_blocks = layout.block_rows > 0 and seams % (width if has_halves else tile.block_n) == 0
     input_groups = 0 if x_scale is None else x_scale.shape[1]
-    awaits = tile.weights_first and x_scale is None and device.capability == 90 and not triton.knobs.runtime.interpret
+    awaits = tile.swap_ab and x_scale is None and device.capability == 90 and not triton.knobs.runtime.interpret
     settings = Settings(
         top_k, gated, activation is not None, input_groups, width, blocks, has_halves, whole_blocks, awaits
     )
     launch(
-        _project,
+        _grouped_gemm,
         table.shape[0] * blocks,
         *(x, x_scale, stack, out, saved, table, dense(order), dense(slot_weights), out.shape[0]),
         *(layout, activation and activation.formula, settings, tile),
@@ -90,7 +90,7 @@ def project(
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def _project(
+def _grouped_gemm(
     x: tl.tensor,
     x_scale: tl.tensor,
     w: Stack,
@@ -167,24 +167,24 @@ def _linear(
     """x[sources] @ w[expert, rows].T + bias, in float32, with the router's `factors` before or after the bias."""
     dtype: tl.constexpr = x.dtype.element_ty
     sum_dtype: tl.constexpr = tl.int32 if dtype == tl.int8 else tl.float32
-    total = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
-    if TILE.weights_first:
-        total = total.T
+    acc = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
+    if TILE.swap_ab:
+        acc = acc.T
     if dtype == tl.float16 and W.group_size and W.kind != "nvfp4":  # whose codes times its scales are exact
         highest, lowest = find_bands(w, W, expert, rows, 1, 0, W.columns)
         for band in range(highest, lowest - 1, -BAND_EXPONENTS):
-            total *= 2.0**BAND_EXPONENTS
-            total = _main_loop(total, x, x_scale, sources, has_source, w, expert, rows, has_row, part, band, W, S, TILE)
+            acc *= 2.0**BAND_EXPONENTS
+            acc = _main_loop(acc, x, x_scale, sources, has_source, w, expert, rows, has_row, part, band, W, S, TILE)
         scales = band_unit(lowest)
     else:
-        total = _main_loop(total, x, x_scale, sources, has_source, w, expert, rows, has_row, part, None, W, S, TILE)
+        acc = _main_loop(acc, x, x_scale, sources, has_source, w, expert, rows, has_row, part, None, W, S, TILE)
         scales = load_row_scales(w, W, expert, rows, has_row)[None, :]
-    if TILE.weights_first:
-        total = total.T
+    if TILE.swap_ab:
+        acc = acc.T
 
     if dtype == tl.int8:
         scales *= tl.load(x_scale + sources, has_source, 0.0)[:, None]
-    result = total.to(tl.float32) * scales
+    result = acc.to(tl.float32) * scales
     if factors is not None and S.weight_on_input:
         result *= factors[:, None]
     if w.bias is not None:
@@ -196,7 +196,7 @@ def _linear(
 
 @triton.jit
 def _main_loop(
-    total: tl.tensor,
+    acc: tl.tensor,
     x: tl.tensor,
     x_scale: tl.tensor,
     sources: tl.tensor,
@@ -226,7 +226,7 @@ def _main_loop(
             weights = load_weights(w, W, expert, 0, rows, has_row, start, TILE.block_k, dtype, band is not None, band)
         else:
             weights = load_stored(w, W, expert, 0, rows, has_row, start, TILE.block_k)
-        left, right = (weights, inputs.T) if TILE.weights_first else (inputs, weights.T)
+        left, right = (weights, inputs.T) if TILE.swap_ab else (inputs, weights.T)
         if dtype.is_fp8():  # Hopper keeps too few bits of an FP8 sum, so each step is summed apart
             group = start // _INPUT_GROUP if S.input_groups > 1 else 0
             scales = tl.load(x_scale + sources * S.input_groups + group, has_source, 0.0)[:, None]
@@ -239,10 +239,10 @@ def _main_loop(
                     scales = of_first
             elif W.group_size:
                 scales *= tl.load(w.scale + scale_index(W, expert, rows, start), has_row, 0.0)[None, :]
-            scales = scales.T if TILE.weights_first else scales
-            total = tl.fma(tl.dot(left, right), scales.broadcast_to(total.shape), total)
+            scales = scales.T if TILE.swap_ab else scales
+            acc = tl.fma(tl.dot(left, right), scales.broadcast_to(acc.shape), acc)
         else:
-            total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
-            if S.awaits_products:
-                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
-    return total
+            acc = tl.dot(left, right, acc, input_precision="ieee", out_dtype=acc.dtype)
+            if S.awaits_wgmma:
+                acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
+    return acc

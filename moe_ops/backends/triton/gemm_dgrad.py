@@ -6,16 +6,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...contract import Weight
-from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
+from .launch import can_use_tma, cdiv, dense, describe_device, launch
 from .sorting import Sorted, find_tile, list_tiles, sort_slots
-from .tiles import Projection, choose_back_tile, tile_height
+from .tiles import Gemm, choose_block_m, choose_dgrad_tile
 from .weights import BAND_EXPONENTS, Stack, band_unit, describe_weight, find_bands, load_weights
 
 _SCAN_ROWS = tl.constexpr(512)
 
 
 def sort_with_tiles(topk_ids: Tensor, num_experts: int, expert_map: Tensor | None) -> Sorted:
-    return sort_slots(topk_ids, num_experts, expert_map, tile_height(topk_ids.numel(), num_experts))
+    return sort_slots(topk_ids, num_experts, expert_map, choose_block_m(topk_ids.numel(), num_experts))
 
 
 def dgrad(
@@ -29,17 +29,17 @@ def dgrad(
 ) -> Tensor:
     """Under act-order, each half of the weight's rows can have its own order of inputs, and so its own result."""
     rows, (stack, layout) = grad.shape[0] * top_k, describe_weight(weight, columns)
-    projection = Projection(weight.format, layout.rows, columns, grad.element_size())
-    tile = choose_back_tile(projection, tile_height(rows, weight.values.shape[0]), describe_device(grad.device))
+    gemm = Gemm(weight.format, layout.rows, columns, grad.element_size())
+    tile = choose_dgrad_tile(gemm, choose_block_m(rows, weight.values.shape[0]), describe_device(grad.device))
     out = (grad.new_empty if weight.perm is None else grad.new_zeros)(rows, layout.parts, columns)
     table = list_tiles(offsets, rows, tile.block_m) if tiles is None else tiles
     blocks = layout.parts * cdiv(columns, tile.block_n)
-    is_bulk = weight.format.kind == "dense" and can_copy_in_bulk(weight.values)
-    bulk = TensorDescriptor.from_tensor(weight.values, [1, tile.block_k, tile.block_n]) if is_bulk else None
+    uses_tma = weight.format.kind == "dense" and can_use_tma(weight.values)
+    desc = TensorDescriptor.from_tensor(weight.values, [1, tile.block_k, tile.block_n]) if uses_tma else None
     grad = dense(grad)
-    is_bulk = is_bulk and order is None and rows > 0 and can_copy_in_bulk(grad)
-    bulk_grad = TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k]) if is_bulk else None
-    arguments = grad, stack, bulk_grad, bulk, out, table, dense(order), layout, top_k, blocks, tile
+    uses_tma = uses_tma and order is None and rows > 0 and can_use_tma(grad)
+    grad_desc = TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k]) if uses_tma else None
+    arguments = grad, stack, grad_desc, desc, out, table, dense(order), layout, top_k, blocks, tile
     launch(_dgrad, table.shape[0] * blocks, *arguments, num_warps=tile.num_warps, num_stages=tile.num_stages)
     return out.view(rows, columns) if layout.parts == 1 else out.sum(1)
 
@@ -48,8 +48,8 @@ def dgrad(
 def _dgrad(
     grad: tl.tensor,
     w: Stack,
-    bulk_grad: tl.tensor_descriptor,
-    bulk: tl.tensor_descriptor,
+    grad_desc: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     out: tl.tensor,
     table: tl.tensor,
     order: tl.tensor,
@@ -67,19 +67,19 @@ def _dgrad(
     part = block % W.parts
     first_column = block // W.parts * TILE.block_n
 
-    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+    acc = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     if grad.dtype.element_ty == tl.float16 and w.scale is not None:
         scan_steps: tl.constexpr = triton.cdiv(W.rows, _SCAN_ROWS)
         highest, lowest = find_bands(w, W, expert, tl.arange(0, _SCAN_ROWS), scan_steps, first_column, TILE.block_n)
         for band in range(highest, lowest - 1, -BAND_EXPONENTS):
-            total *= 2.0**BAND_EXPONENTS
-            total = _main_loop(
-                total, grad, w, bulk_grad, bulk, expert, first, sources, has_place, part, first_column, band, W, TILE
+            acc *= 2.0**BAND_EXPONENTS
+            acc = _main_loop(
+                acc, grad, w, grad_desc, desc, expert, first, sources, has_place, part, first_column, band, W, TILE
             )
-        total *= band_unit(lowest)
+        acc *= band_unit(lowest)
     else:
-        total = _main_loop(
-            total, grad, w, bulk_grad, bulk, expert, first, sources, has_place, part, first_column, None, W, TILE
+        acc = _main_loop(
+            acc, grad, w, grad_desc, desc, expert, first, sources, has_place, part, first_column, None, W, TILE
         )
 
     columns = first_column + tl.arange(0, TILE.block_n)
@@ -88,16 +88,16 @@ def _dgrad(
         columns = tl.load(w.perm + (expert * W.parts + part) * W.columns + columns, has_column, -1)
         has_column = (columns >= 0) & (columns < W.columns)
     starts = (places.to(tl.int64) * W.parts + part) * W.columns
-    tl.store(out + starts[:, None] + columns[None, :], total, has_place[:, None] & has_column[None, :])
+    tl.store(out + starts[:, None] + columns[None, :], acc, has_place[:, None] & has_column[None, :])
 
 
 @triton.jit
 def _main_loop(
-    total: tl.tensor,
+    acc: tl.tensor,
     grad: tl.tensor,
     w: Stack,
-    bulk_grad: tl.tensor_descriptor,
-    bulk: tl.tensor_descriptor,
+    grad_desc: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     expert: tl.tensor,
     first: tl.tensor,
     sources: tl.tensor,
@@ -114,16 +114,16 @@ def _main_loop(
     for start in range(0, height, TILE.block_k):
         has_row = rows < (height - start if height % TILE.block_k else TILE.block_k)
         first_row = part * height + start
-        if bulk_grad is None:
+        if grad_desc is None:
             mask = has_place[:, None] & has_row[None, :]
             inputs = tl.load(grad + sources[:, None] * W.rows + rows[None, :] + first_row, mask, 0.0)
         else:  # the next expert's rows come too, but their sums are not stored
-            inputs = bulk_grad.load([first, first_row])
-        if bulk is None:
+            inputs = grad_desc.load([first, first_row])
+        if desc is None:
             weights = load_weights(
                 w, W, expert, first_row, rows, has_row, first_column, TILE.block_n, dtype, True, band
             )
         else:
-            weights = bulk.load([expert.to(tl.int32), first_row, first_column]).reshape(TILE.block_k, TILE.block_n)
-        total = tl.dot(inputs, weights, total, input_precision="ieee")
-    return total
+            weights = desc.load([expert.to(tl.int32), first_row, first_column]).reshape(TILE.block_k, TILE.block_n)
+        acc = tl.dot(inputs, weights, acc, input_precision="ieee")
+    return acc

@@ -16,7 +16,7 @@ from .tiles import INPUT_GROUP
 _LEAST_SCALE = tl.constexpr(2.0**-125)  # keeps the inverse of an all-zero row's scale finite
 
 
-def round_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
+def quantize_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     """Codes of the weight's type, and their float32 scales [rows, groups]."""
     rows, columns = x.shape
     span = min(INPUT_GROUP, columns) if weight.format.activations == "group" else columns
@@ -25,12 +25,12 @@ def round_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     width = power_of_two(span)
     height, count = max(1, 2048 // width), scales.numel()
     arguments = x, weight.input_scale, codes, scales, count, columns, span, height, width
-    launch(_round, cdiv(count, height), *arguments, num_warps=4 if width <= 4096 else 16)
+    launch(_quantize, cdiv(count, height), *arguments, num_warps=4 if width <= 4096 else 16)
     return codes, scales
 
 
 @triton.jit(do_not_specialize=["num_groups"], do_not_specialize_on_alignment=["static_scale"])
-def _round(
+def _quantize(
     x: tl.tensor,
     static_scale: tl.tensor,
     codes: tl.tensor,

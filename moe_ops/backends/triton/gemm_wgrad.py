@@ -10,11 +10,11 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import can_copy_in_bulk, cdiv, dense, describe_device, launch
-from .sums import combine
-from .tiles import choose_outer_tile
+from .launch import can_use_tma, cdiv, dense, describe_device, launch
+from .reductions import combine
+from .tiles import choose_wgrad_tile
 
-# Gathering in the loop is about a tenth slower than copying in bulk. When the other operand has this many columns,
+# Gathering in the loop is about a tenth slower than copying by TMA. When the other operand has this many columns,
 # that costs more than a pass that gathers first.
 GATHER_FIRST = 4096
 
@@ -28,30 +28,30 @@ def wgrad(
     a, b, order = map(dense, (right, left, right_order) if is_swapped else (left, right, left_order))
     if b.shape[0] == 0:
         return out.zero_()
-    tile = choose_outer_tile(a.element_size(), describe_device(a.device))
-    bulk_a = bulk_b = bulk_out = None
-    if can_copy_in_bulk(a, b, out):
+    tile = choose_wgrad_tile(a.element_size(), describe_device(a.device))
+    a_desc = b_desc = out_desc = None
+    if can_use_tma(a, b, out):
         if order is not None and b.shape[1] >= GATHER_FIRST:
             a, order = combine(a, (order // top_k)[:, None], None), None
-        bulk_a = create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if order is None else None
-        bulk_b = create_ragged_descriptor(b, [tile.block_k, tile.block_n])
+        a_desc = create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if order is None else None
+        b_desc = create_ragged_descriptor(b, [tile.block_k, tile.block_n])
         sides = [tile.block_n // 2, tile.block_m] if is_swapped else [tile.block_m, tile.block_n // 2]
-        bulk_out = TensorDescriptor.from_tensor(out, [1, *sides])
+        out_desc = TensorDescriptor.from_tensor(out, [1, *sides])
     programs = cdiv(cdiv(a.shape[1], tile.block_m) * cdiv(b.shape[1], tile.block_n), tile.run)
-    tensors = a, b, out, bulk_a, bulk_b, bulk_out, dense(offsets), order
+    tensors = a, b, out, a_desc, b_desc, out_desc, dense(offsets), order
     settings = a.shape[1], b.shape[1], top_k, is_swapped, programs, tile
-    launch(_sum_outer, experts * programs, *tensors, *settings, num_warps=tile.num_warps, num_stages=tile.num_stages)
+    launch(_wgrad, experts * programs, *tensors, *settings, num_warps=tile.num_warps, num_stages=tile.num_stages)
     return out
 
 
 @triton.jit
-def _sum_outer(
+def _wgrad(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
-    bulk_a: tl.tensor_descriptor,
-    bulk_b: tl.tensor_descriptor,
-    bulk_out: tl.tensor_descriptor,
+    a_desc: tl.tensor_descriptor,
+    b_desc: tl.tensor_descriptor,
+    out_desc: tl.tensor_descriptor,
     offsets: tl.tensor,
     order: tl.tensor,
     HEIGHT: tl.constexpr,
@@ -73,7 +73,7 @@ def _sum_outer(
     within = tl.arange(0, TILE.block_k)
     slots = within if order is None else tl.load(order + start + within, within < count, 0)
     first = 0
-    total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+    acc = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     for _ in range((down * across - tile + PROGRAMS - 1) // PROGRAMS * steps):
         top, band = tile // (16 * across) * 16, tile % (16 * across)  # sixteen rows of tiles share L2
         height = tl.minimum(down - top, 16)
@@ -84,27 +84,27 @@ def _sum_outer(
         following = tl.where(is_last, 0, first + TILE.block_k)
         if order is not None:
             slots = tl.load(order + start + following + within, following + within < count, 0)
-        lefts = _load(a, bulk_a, sources, start, count, first, row, HEIGHT, TILE.block_m)
-        rights = _load(b, bulk_b, places, start, count, first, column, WIDTH, TILE.block_n)
+        lefts = _load(a, a_desc, sources, start, count, first, row, HEIGHT, TILE.block_m)
+        rights = _load(b, b_desc, places, start, count, first, column, WIDTH, TILE.block_n)
         first = following
         tile += tl.where(is_last, PROGRAMS, 0)
-        total = tl.dot(lefts.T, rights, total, input_precision="ieee")
+        acc = tl.dot(lefts.T, rights, acc, input_precision="ieee")
         if is_last:
             # In halves, which leaves shared memory for one more stage.
-            result = total.to(out.dtype.element_ty).reshape(TILE.block_m, 2, TILE.block_n // 2)
+            result = acc.to(out.dtype.element_ty).reshape(TILE.block_m, 2, TILE.block_n // 2)
             halves = result.permute(0, 2, 1).split()
             for i in tl.static_range(2):
                 if SWAPPED:
-                    _store(out, bulk_out, halves[i].T, expert, column + i * TILE.block_n // 2, row, WIDTH, HEIGHT)
+                    _store(out, out_desc, halves[i].T, expert, column + i * TILE.block_n // 2, row, WIDTH, HEIGHT)
                 else:
-                    _store(out, bulk_out, halves[i], expert, row, column + i * TILE.block_n // 2, HEIGHT, WIDTH)
-            total = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
+                    _store(out, out_desc, halves[i], expert, row, column + i * TILE.block_n // 2, HEIGHT, WIDTH)
+            acc = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
 
 
 @triton.jit
 def _load(
     x: tl.tensor,
-    bulk: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     rows: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
@@ -114,21 +114,21 @@ def _load(
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     """A step's rows, with zeros for those past the expert's `count`."""
-    if bulk is None:
+    if desc is None:
         columns = column + tl.arange(0, SPAN)
         mask = (first + tl.arange(0, rows.shape[0]) < count)[:, None]
         if COLUMNS % SPAN:
             mask &= (columns < COLUMNS)[None, :]
         values = tl.load(x + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], mask, 0.0)
     else:
-        values = load_ragged(bulk, start, count, [first, column])
+        values = load_ragged(desc, start, count, [first, column])
     return values
 
 
 @triton.jit
 def _store(
     out: tl.tensor,
-    bulk: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     values: tl.tensor,
     expert: tl.tensor,
     row: tl.tensor,
@@ -136,11 +136,11 @@ def _store(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if bulk is None:
+    if desc is None:
         rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
         starts = (expert.to(tl.int64) * ROWS + rows) * COLUMNS
         tl.store(
             out + starts[:, None] + columns[None, :], values, (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
         )
     else:
-        bulk.store([expert, row, column], values.reshape(1, values.shape[0], values.shape[1]))
+        desc.store([expert, row, column], values.reshape(1, values.shape[0], values.shape[1]))
