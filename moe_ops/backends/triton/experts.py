@@ -1,4 +1,4 @@
-"""The layer as four launches: sort, first gemm with its activation, second gemm, and combine."""
+"""The layer as four launches: sort, gate-up GEMM with its activation, down GEMM, and combine."""
 
 import functools
 from collections.abc import Callable
@@ -72,12 +72,13 @@ def _describe(call: ExpertsCall) -> Layer:
 
 
 def _run(chosen: Tiles, call: ExpertsCall, out: Tensor, saved: Tensor | None = None) -> None:
-    x, slots, top_k = call.hidden_states, call.topk_ids.numel(), call.topk_ids.shape[1]
+    x = call.hidden_states
     order, places, _, table = sort_slots(call.topk_ids, call.num_experts, call.expert_map, chosen.first.block_m)
     # The router's weight is applied before a slot's result is rounded: unweighted, it might overflow float16.
-    before, after = (call.topk_weights, None) if call.weight_on_input else (None, call.topk_weights)
-    h = x.new_empty(slots, call.intermediate_size)
-    grouped_gemm(x, call.w1, h, table, chosen.first, order, top_k, call.activation, before, saved)
-    y = x.new_empty(slots, call.hidden_size)
+    before = call.topk_weights if call.weight_on_input else None
+    after = None if call.weight_on_input else call.topk_weights
+    h = x.new_empty(call.num_slots, call.intermediate_size)
+    grouped_gemm(x, call.w1, h, table, chosen.first, order, call.top_k, call.activation, before, saved)
+    y = x.new_empty(call.num_slots, call.hidden_size)
     grouped_gemm(h, call.w2, y, table, chosen.second, order, slot_weights=after)
     combine(y, places, None, out)

@@ -1,9 +1,9 @@
-"""The grouped product, which serves both gemms and `grouped_mm`.
+"""The grouped GEMM, which serves the gate-up and the down GEMM, `grouped_mm` and `linear`.
 
     out[i] = activation(w[e] @ x[order[i] // top_k] + bias[e]),  for the rows i of expert e
 
-A program computes one tile of rows, from the table of `sorting.py`, by one block of columns. Gate and up rows are read
-in turn, so that each pair of sums lands in one thread.
+A program takes one M tile of an expert's rows, from the table of `sorting.py`, by one N tile of its weights, and sums
+all of K. Gate and up rows are read in turn, so that each pair of accumulators lands in one thread.
 """
 
 import math
@@ -39,12 +39,12 @@ class Settings(NamedTuple):
     gated: bool
     weight_on_input: bool
     input_groups: int  # scales in a row of x
-    width: int  # of one program's block of the result
-    blocks: int
+    width: int  # of one N tile in the result
+    num_n_tiles: int
     has_halves: bool  # all gate rows come before the up rows
     whole_blocks: bool  # in each half, a program's rows share their FP8 scales
-    # Triton 3.6 lets Hopper's product run on while the next step overwrites the registers that hold its weights.
-    # A use of the sums, though it does nothing, makes each step wait.
+    # Triton 3.6 lets a wgmma run on while the next K tile overwrites the registers that hold its weights.
+    # A use of the accumulators, though it does nothing, makes each K tile wait.
     awaits_wgmma: bool
 
 
@@ -61,26 +61,33 @@ def grouped_gemm(
     saved: Tensor | None = None,
 ) -> None:
     """Fill the experts' rows of `out`. `slot_weights` scale the inputs of an activation, and otherwise the result."""
-    x, x_scale = dense(x), None
+    x = dense(x)
+    x_scale = None
     stack, layout = describe_weight(weight, x.shape[1])
     gemm = Gemm(weight.format, layout.rows, layout.columns, x.element_size())
     device = describe_device(x.device)
     if quantizes_inputs(gemm, device):
         x, x_scale = quantize_inputs(x, weight)
     gated = activation is not None and activation.is_gated
-    width, parts = (tile.block_n // 2, 1) if gated else (tile.block_n, layout.parts)
-    blocks = parts * cdiv(out.shape[1] // parts, width)
     has_halves = gated and activation is not None and not activation.interleaved
+    width = tile.block_n // 2 if gated else tile.block_n
+    parts = 1 if gated else layout.parts
     seams = math.gcd(layout.block_rows, out.shape[1]) if has_halves else layout.block_rows
-    whole_blocks = layout.block_rows > 0 and seams % (width if has_halves else tile.block_n) == 0
-    input_groups = 0 if x_scale is None else x_scale.shape[1]
-    awaits = tile.swap_ab and x_scale is None and device.capability == 90 and not triton.knobs.runtime.interpret
+    runs_wgmma = device.capability == 90 and not triton.knobs.runtime.interpret
     settings = Settings(
-        top_k, gated, activation is not None, input_groups, width, blocks, has_halves, whole_blocks, awaits
+        top_k=top_k,
+        gated=gated,
+        weight_on_input=activation is not None,
+        input_groups=0 if x_scale is None else x_scale.shape[1],
+        width=width,
+        num_n_tiles=parts * cdiv(out.shape[1] // parts, width),
+        has_halves=has_halves,
+        whole_blocks=layout.block_rows > 0 and seams % (width if has_halves else tile.block_n) == 0,
+        awaits_wgmma=runs_wgmma and tile.swap_ab and x_scale is None,
     )
     launch(
         _grouped_gemm,
-        table.shape[0] * blocks,
+        table.shape[0] * settings.num_n_tiles,
         *(x, x_scale, stack, out, saved, table, dense(order), dense(slot_weights), out.shape[0]),
         *(layout, activation and activation.formula, settings, tile),
         num_warps=tile.num_warps,
@@ -105,7 +112,7 @@ def _grouped_gemm(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    expert, first, end, block = find_tile(table, S.blocks, TILE.block_m)
+    expert, first, end, n_tile = find_tile(table, S.num_n_tiles, TILE.block_m)
     if first >= end:
         return
     places = first + tl.arange(0, TILE.block_m)
@@ -118,8 +125,9 @@ def _grouped_gemm(
 
     outputs: tl.constexpr = W.rows // 2 if S.gated else W.rows
     parts: tl.constexpr = 1 if S.gated else W.parts
-    part = block // (S.blocks // parts) if parts > 1 else 0
-    columns = part * (outputs // parts) + block % (S.blocks // parts) * S.width + tl.arange(0, S.width)
+    n_tiles_of_part: tl.constexpr = S.num_n_tiles // parts
+    part = n_tile // n_tiles_of_part if parts > 1 else 0
+    columns = part * (outputs // parts) + n_tile % n_tiles_of_part * S.width + tl.arange(0, S.width)
     has_column = columns < (part + 1) * (outputs // parts)
     if not S.gated:
         gate = _linear(x, x_scale, sources, has_place, factors, w, expert, columns, has_column, part, W, S, TILE)
@@ -130,7 +138,7 @@ def _grouped_gemm(
         rows = columns + outputs
         up = _linear(x, x_scale, sources, has_place, factors, w, expert, rows, has_column, W.parts - 1, W, S, TILE)
     else:
-        turns = block * TILE.block_n + tl.arange(0, TILE.block_n)
+        turns = n_tile * TILE.block_n + tl.arange(0, TILE.block_n)
         rows = turns if ACTIVATION.interleaved else turns // 2 + turns % 2 * outputs
         both = _linear(x, x_scale, sources, has_place, factors, w, expert, rows, turns < W.rows, 0, W, S, TILE)
         gate, up = both.reshape(TILE.block_m, S.width, 2).split()
@@ -170,7 +178,7 @@ def _linear(
     acc = tl.full((TILE.block_m, rows.shape[0]), 0, sum_dtype)
     if TILE.swap_ab:
         acc = acc.T
-    if dtype == tl.float16 and W.group_size and W.kind != "nvfp4":  # whose codes times its scales are exact
+    if dtype == tl.float16 and W.group_size and not W.has_fp8_scales:  # those times a 4-bit code are exact
         highest, lowest = find_bands(w, W, expert, rows, 1, 0, W.columns)
         for band in range(highest, lowest - 1, -BAND_EXPONENTS):
             acc *= 2.0**BAND_EXPONENTS
@@ -211,6 +219,7 @@ def _main_loop(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
+    """Adds every K tile to `acc`, which under `swap_ab` is transposed."""
     dtype: tl.constexpr = x.dtype.element_ty
     first_row = tl.min(rows) if S.whole_blocks else 0
     for start in range(0, W.columns, TILE.block_k):
@@ -227,7 +236,7 @@ def _main_loop(
         else:
             weights = load_stored(w, W, expert, 0, rows, has_row, start, TILE.block_k)
         left, right = (weights, inputs.T) if TILE.swap_ab else (inputs, weights.T)
-        if dtype.is_fp8():  # Hopper keeps too few bits of an FP8 sum, so each step is summed apart
+        if dtype.is_fp8():  # Hopper keeps too few bits of an FP8 sum, so each K tile is summed apart
             group = start // _INPUT_GROUP if S.input_groups > 1 else 0
             scales = tl.load(x_scale + sources * S.input_groups + group, has_source, 0.0)[:, None]
             if S.whole_blocks:  # as scalars, which spares a multiplication for each sum

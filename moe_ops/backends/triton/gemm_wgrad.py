@@ -1,4 +1,6 @@
-"""A weight's gradient: for each expert, the sum over its rows of the outer products of two operands.
+"""The weight gradient of a grouped GEMM (wgrad).
+
+    out[e] = left[rows of e].T @ right[rows of e],  where one of the two may be gathered
 
 One program sums all of an expert's rows for a tile, so the order is fixed and an idle expert gets zeros. Such a sum is
 often only a few steps long, so a program takes a run of tiles in one loop, and loads the next while it stores the last.
@@ -17,13 +19,15 @@ from .tiles import choose_wgrad_tile
 # Gathering in the loop is about a tenth slower than copying by TMA. When the other operand has this many columns,
 # that costs more than a pass that gathers first.
 GATHER_FIRST = 4096
+_GROUP_M = tl.constexpr(16)  # rows of tiles that cross the columns together, and so share L2
 
 
 def wgrad(
     left: Tensor, right: Tensor, offsets: Tensor, left_order: Tensor | None, right_order: Tensor | None, top_k: int
 ) -> Tensor:
     """At most one operand has an order. The kernel calls that one `a`, and transposes its tiles if it is `right`."""
-    experts, is_swapped = offsets.shape[0] - 1, right_order is not None
+    experts = offsets.shape[0] - 1
+    is_swapped = right_order is not None
     out = left.new_empty(experts, left.shape[1], right.shape[1])
     a, b, order = map(dense, (right, left, right_order) if is_swapped else (left, right, left_order))
     if b.shape[0] == 0:
@@ -63,7 +67,8 @@ def _wgrad(
 ) -> None:
     down: tl.constexpr = triton.cdiv(HEIGHT, TILE.block_m)
     across: tl.constexpr = triton.cdiv(WIDTH, TILE.block_n)
-    expert, tile = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    expert = tl.program_id(0) // PROGRAMS
+    tile = tl.program_id(0) % PROGRAMS
     start = tl.load(offsets + expert)
     count = tl.load(offsets + expert + 1) - start
     steps = tl.maximum((count + TILE.block_k - 1) // TILE.block_k, 1)
@@ -75,9 +80,11 @@ def _wgrad(
     first = 0
     acc = tl.full((TILE.block_m, TILE.block_n), 0, tl.float32)
     for _ in range((down * across - tile + PROGRAMS - 1) // PROGRAMS * steps):
-        top, band = tile // (16 * across) * 16, tile % (16 * across)  # sixteen rows of tiles share L2
-        height = tl.minimum(down - top, 16)
-        row, column = (top + band % height) * TILE.block_m, band // height * TILE.block_n
+        first_m_tile = tile // (_GROUP_M * across) * _GROUP_M
+        tile_in_group = tile % (_GROUP_M * across)
+        group_m = tl.minimum(down - first_m_tile, _GROUP_M)
+        row = (first_m_tile + tile_in_group % group_m) * TILE.block_m
+        column = tile_in_group // group_m * TILE.block_n
         places = start + first + within
         sources = places if order is None else slots.to(tl.uint32) // TOP_K
         is_last = first + TILE.block_k >= count
@@ -137,7 +144,8 @@ def _store(
     COLUMNS: tl.constexpr,
 ) -> None:
     if desc is None:
-        rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
+        rows = row + tl.arange(0, values.shape[0])
+        columns = column + tl.arange(0, values.shape[1])
         starts = (expert.to(tl.int64) * ROWS + rows) * COLUMNS
         tl.store(
             out + starts[:, None] + columns[None, :], values, (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]

@@ -49,7 +49,7 @@ def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options
 
 
 def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
+    return (size + block - 1) // block
 
 
 def power_of_two(size: int) -> int:

@@ -1,4 +1,6 @@
-"""Rounds a product's inputs to 8 bits.
+"""Quantises a GEMM's activations to 8 bits: code = x / scale, with a scale for each row or each group of a row.
+
+A program takes as many whole groups as make about 2,048 values.
 
 A format that allows one dynamic scale for the whole tensor gets one for each token: that is finer, takes one pass
 less, and keeps rows from affecting each other.
@@ -23,7 +25,8 @@ def quantize_inputs(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
     codes = torch.empty_like(x, dtype=weight.values.dtype)
     scales = x.new_empty((rows, cdiv(columns, span)), dtype=torch.float32)
     width = power_of_two(span)
-    height, count = max(1, 2048 // width), scales.numel()
+    height = max(1, 2048 // width)
+    count = scales.numel()
     arguments = x, weight.input_scale, codes, scales, count, columns, span, height, width
     launch(_quantize, cdiv(count, height), *arguments, num_warps=4 if width <= 4096 else 16)
     return codes, scales

@@ -13,7 +13,8 @@ def combine(y: Tensor, places: Tensor, topk_weights: Tensor | None, out: Tensor 
     """Without `topk_weights`, the plain sum."""
     if y.dtype == torch.float64:
         return reference.combine(y, places, topk_weights)
-    (tokens, top_k), columns = places.shape, y.shape[1]
+    tokens, top_k = places.shape
+    columns = y.shape[1]
     is_direct = out is not None and out.is_contiguous() and out.data_ptr() % 16 == 0
     result = out if out is not None and is_direct else y.new_empty(tokens, columns)
     width = min(1024, power_of_two(columns))
@@ -51,7 +52,8 @@ def sum_segments(
     x: Tensor, offsets: Tensor, order: Tensor | None, top_k: int, weights: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """See `backends/gradients.py`."""
-    segments, columns = len(offsets) - 1, x.shape[1]
+    segments = len(offsets) - 1
+    columns = x.shape[1]
     out = x.new_empty((segments, columns), dtype=dtype)
     height = 32 if len(x) * top_k > 16 * segments else 1
     width = min(128 if height > 1 else 1024, power_of_two(columns))
@@ -80,7 +82,8 @@ def _sum_segments(
     for first in range(tl.load(offsets + segment), end, HEIGHT):
         rows = first + tl.arange(0, HEIGHT)
         slots = rows if order is None else tl.load(order + rows, rows < end, 0)
-        starts, mask = (slots // TOP_K).to(tl.int64) * COLUMNS, (rows < end)[:, None] & (columns < COLUMNS)[None, :]
+        starts = (slots // TOP_K).to(tl.int64) * COLUMNS
+        mask = (rows < end)[:, None] & (columns < COLUMNS)[None, :]
         terms = tl.load(x + starts[:, None] + columns[None, :], mask, 0.0).to(tl.float32)
         if weights is not None:
             terms *= tl.load(weights + slots, rows < end, 0.0).to(tl.float32)[:, None]
@@ -90,7 +93,8 @@ def _sum_segments(
 
 def dot_rows(x: Tensor, y: Tensor, places: Tensor) -> Tensor:
     """See `backends/gradients.py`."""
-    out, columns = places.new_empty(places.shape, dtype=torch.float32), x.shape[1]
+    out = places.new_empty(places.shape, dtype=torch.float32)
+    columns = x.shape[1]
     sizes = len(y), places.shape[1], columns, min(1024, power_of_two(columns))
     launch(_dot_rows, places.numel(), dense(x), dense(y), dense(places), out, *sizes)
     return out

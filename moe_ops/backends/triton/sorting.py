@@ -4,9 +4,9 @@ Skipped slots count as one more expert. Few slots take one launch: each expert h
 twice, first to count the slots that come before its own, then to place its own. Many slots are divided into shares: one
 launch counts each share's slots by expert, and after a prefix sum of those counts another places them.
 
-An expert's tiles form bands of up to sixteen. A table row is (expert, the band's first row, end of the expert's rows,
-rank in the band). An expert's tiles start at an index that depends only on its own offset, so no program waits for
-another. That leaves some rows of the table empty.
+An expert's M tiles form rasterisation groups of up to sixteen. A table row is (expert, the group's first row, end of
+the expert's rows, rank in the group). An expert's tiles start at an index that depends only on its own offset, so no
+program waits for another. That leaves some rows of the table empty.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from torch import Tensor
 
 from .launch import cdiv, dense, launch
 
-BLOCK, NUM_WARPS = 4096, 8
+BLOCK = 4096
+NUM_WARPS = 8
 _SHARE = 128  # slots, each of which is compared with all the others
 MAX_ONE_LAUNCH_SLOTS = 32768  # up to which more launches would cost the host more than they save the GPU
 _GROUP_M = tl.constexpr(16)
@@ -67,17 +68,19 @@ def _table_rows(rows: int, experts: int, block_m: int) -> int:
 
 
 @triton.jit
-def find_tile(table: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A product's expert, first row, end row and block of columns. There is no work unless first < end.
+def find_tile(table: tl.tensor, NUM_N_TILES: tl.constexpr, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The tile scheduler: a program's expert, first row, end row and N tile. There is no work unless first < end.
 
-    The tiles of a band cross the columns together, so that all but one find their weights in L2.
+    The M tiles of a group visit each N tile together, so that all but one find their weights in L2.
     """
-    row = table + 4 * (tl.program_id(0) // BLOCKS)
-    top, end, rank = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-    tiles = tl.maximum(tl.minimum((end - top + BLOCK_M - 1) // BLOCK_M, _GROUP_M), 1)
-    within = rank * BLOCKS + tl.program_id(0) % BLOCKS
-    first = tl.where(rank < tiles, top + within % tiles * BLOCK_M, end)
-    return tl.load(row).to(tl.int64), first, end, within // tiles
+    entry = table + 4 * (tl.program_id(0) // NUM_N_TILES)
+    group_start = tl.load(entry + 1)
+    end = tl.load(entry + 2)
+    rank = tl.load(entry + 3)
+    group_m = tl.maximum(tl.minimum((end - group_start + BLOCK_M - 1) // BLOCK_M, _GROUP_M), 1)
+    tile_in_group = rank * NUM_N_TILES + tl.program_id(0) % NUM_N_TILES
+    first = tl.where(rank < group_m, group_start + tile_in_group % group_m * BLOCK_M, end)
+    return tl.load(entry).to(tl.int64), first, end, tile_in_group // group_m
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_experts", "known", "block_m"])
@@ -105,7 +108,8 @@ def _sort(
     end = tl.minimum(start + tl.sum(own), num_slots)
     _write_expert(offsets, table, expert, start, end, num_slots, num_experts, block_m)
     # Few slots are this expert's, so each 32 become the bits of a word, and only the bits that are set cost more.
-    rows, bits = 32 * tl.arange(0, BLOCK // 32), tl.arange(0, 32)[None, :]
+    rows = 32 * tl.arange(0, BLOCK // 32)
+    bits = tl.arange(0, 32)[None, :]
     for first in range(0, tl.where(end > start, num_slots, 0), BLOCK):
         slots = first + rows[:, None] + bits
         is_own = (_load_experts(ids, expert_map, slots, num_slots, num_experts, known) == expert) & (slots < num_slots)

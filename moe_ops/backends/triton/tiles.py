@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...contract import Format
 
-# Each tile height serves up to this many slots an expert, on average. Popular experts get about twice the average,
+# Each `block_m` serves up to this many slots an expert, on average. Popular experts get about twice the average,
 # and an expert that spills into a second tile has its weights read again.
 BLOCK_MS = {16: 6, 32: 14, 64: 56, 128: math.inf}
 INVARIANT_BLOCK_M = 64  # a compromise between one token and many
@@ -39,16 +39,16 @@ class Layer(NamedTuple):
 class Tile(NamedTuple):
     block_m: int  # slots
     block_n: int  # outputs; gate and up rows both count
-    block_k: int  # inputs in one step
+    block_k: int  # inputs
     num_warps: int
     num_stages: int
-    swap_ab: bool = False  # weights are the left operand, which Hopper can take from registers
+    swap_ab: bool = False  # weights are the A operand, which wgmma can take from registers
 
 
 class WgradTile(NamedTuple):
     block_m: int  # columns of the operand that is gathered
     block_n: int  # columns of the other
-    block_k: int  # slots in one step
+    block_k: int  # slots
     num_warps: int
     num_stages: int
     run: int = 1  # tiles that one program computes
@@ -60,14 +60,14 @@ class Tiles(NamedTuple):
 
 
 def choose_block_m(slots: int, experts: int) -> int:
-    return next(height for height, most in BLOCK_MS.items() if slots <= most * experts)
+    return next(block_m for block_m, most in BLOCK_MS.items() if slots <= most * experts)
 
 
 def choose_forward_block_m(slots: int, experts: int, second: Gemm, device: Device) -> int:
-    """A tall FP8 tile takes all of a multiprocessor's registers, so nothing hides the start and end of a short sum."""
-    height = choose_block_m(slots, experts)
-    is_short_fp8 = second.format.kind == "fp8" and second.inputs <= 2048 and quantizes_inputs(second, device)
-    return min(height, 64) if is_short_fp8 else height
+    """A tall FP8 tile takes all of an SM's registers, so nothing hides the start and end of a short sum."""
+    block_m = choose_block_m(slots, experts)
+    is_short_fp8 = second.format.is_fp8 and second.inputs <= 2048 and quantizes_inputs(second, device)
+    return min(block_m, 64) if is_short_fp8 else block_m
 
 
 def layer_key(layer: Layer, device: Device) -> str:
@@ -85,7 +85,7 @@ def choose_tiles(layer: Layer, device: Device, tuning: Mapping[str, Tiles]) -> T
 
 
 def list_tiles(layer: Layer, device: Device) -> list[Tiles]:
-    """What tuning may try: the default, then each other choice for both gemms at once, and for each alone."""
+    """What tuning may try: the default, then each other choice for both GEMMs at once, and for each alone."""
     default = choose_tiles(layer, device, {})
     found = [default]
     for block_n, block_k, num_stages in ((64, 128, 4), (128, 64, 3), (128, 64, 5), (128, 128, 3), (256, 64, 4)):
@@ -98,24 +98,24 @@ def list_tiles(layer: Layer, device: Device) -> list[Tiles]:
 
 
 def quantizes_inputs(gemm: Gemm, device: Device) -> bool:
-    """Whether a product runs in 8 bits. Even for a few tokens, that is faster than expanding the weights."""
+    """Whether a GEMM runs in 8 bits. Even for a few tokens, that is faster than dequantising the weights."""
     format = gemm.format
     if not format.activations or format.group_size % 32:
         return False
-    return device.capability >= 89 if format.kind == "fp8" else device.capability >= 80 or device.capability == 0
+    return device.capability >= 89 if format.is_fp8 else device.capability >= 80 or device.capability == 0
 
 
 def choose_tile(gemm: Gemm, block_m: int, device: Device) -> Tile:
     is_8_bit = quantizes_inputs(gemm, device)
     if not is_8_bit and (gemm.itemsize == 4 or 0 < device.capability < 80):
         tile = Tile(block_m, 64, 32, 4, 2)  # no tensor cores: each thread holds its operands in registers
-    elif is_8_bit and block_m == 128 and gemm.format.kind == "fp8":
+    elif is_8_bit and block_m == 128 and gemm.format.is_fp8:
         tile = Tile(block_m, 128, 128, 8, 4)  # its registers leave room for no other program, so stages are free
-    elif is_8_bit:  # a stage that a short sum never fills would only keep other programs off the multiprocessor
+    elif is_8_bit:  # a stage that a short sum never fills would only keep other programs off the SM
         tile = Tile(block_m, 128, 128, 4, 3 if gemm.inputs > 256 else 2, block_m < 64)
-    elif gemm.format.kind != "dense" and block_m == 16:
+    elif not gemm.format.is_dense and block_m == 16:
         tile = Tile(block_m, 64, 128, 4, 4, True)
-    elif gemm.format.kind != "dense":
+    elif not gemm.format.is_dense:
         tile = Tile(block_m, 128, 128 if block_m < 64 else 64, 4, 3, True)
     elif block_m < 64:
         tile = Tile(block_m, 64, 128, 4, 4)
@@ -128,8 +128,8 @@ def choose_tile(gemm: Gemm, block_m: int, device: Device) -> Tile:
 
 @functools.cache
 def choose_dgrad_tile(gemm: Gemm, block_m: int, device: Device) -> Tile:
-    """For the product with a weight's transpose: `block_n` counts its inputs, and `block_k` its outputs."""
-    format = gemm.format._replace(activations="")  # gradients are never rounded to 8 bits
+    """Here `block_n` counts the weight's inputs, and `block_k` its outputs."""
+    format = gemm.format._replace(activations="")  # gradients are never quantised to 8 bits
     transposed = Gemm(format, gemm.inputs, gemm.outputs, gemm.itemsize)
     return choose_tile(transposed, block_m, device)._replace(swap_ab=False)
 
@@ -143,25 +143,26 @@ def choose_wgrad_tile(itemsize: int, device: Device) -> WgradTile:
 
 
 def shared_memory(tile: Tile, gemm: Gemm, device: Device) -> int:
-    """An upper bound on the bytes that a product takes: its pipeline's stages, and one tile of expanded weights."""
-    format, is_8_bit = gemm.format, quantizes_inputs(gemm, device)
+    """An upper bound on the bytes that a GEMM takes: its pipeline's stages, and one tile of dequantised weights."""
+    format = gemm.format
+    is_8_bit = quantizes_inputs(gemm, device)
     input_size = 1 if is_8_bit else gemm.itemsize
-    weight_size = gemm.itemsize if format.kind == "dense" else 0.5 if format.is_packed else 1
+    weight_size = gemm.itemsize if format.is_dense else 0.5 if format.is_packed else 1
     stage = tile.block_k * (tile.block_m * input_size + tile.block_n * weight_size)
-    if format.kind == "dense":
+    if format.is_dense:
         return int(tile.num_stages * stage)
     scales = 4 * (tile.block_m + tile.block_n * tile.block_k // math.gcd(format.group_size, tile.block_k))
-    expanded = 0 if is_8_bit else tile.block_n * tile.block_k * input_size
-    return int(tile.num_stages * (stage + scales) + expanded)
+    dequantised = 0 if is_8_bit else tile.block_n * tile.block_k * input_size
+    return int(tile.num_stages * (stage + scales) + dequantised)
 
 
 def _fit(tile: Tile, gemm: Gemm, device: Device) -> Tile:
     """Shrink a tile to the format's groups, to the registers and to shared memory."""
-    sums = 1
-    if quantizes_inputs(gemm, device):  # a step lies within one group of inputs and of weights
+    accumulators = 1
+    if quantizes_inputs(gemm, device):  # a K tile lies within one group of inputs and of weights
         tile = tile._replace(block_k=math.gcd(tile.block_k, INPUT_GROUP, gemm.format.group_size))
-        sums = 2 if gemm.format.kind == "fp8" else 1  # each step is summed apart
-    while tile.block_m * tile.block_n * sums > 128 * 256:
+        accumulators = 2 if gemm.format.is_fp8 else 1  # each K tile is summed apart
+    while tile.block_m * tile.block_n * accumulators > 128 * 256:
         tile = tile._replace(block_n=tile.block_n // 2)
     while shared_memory(tile, gemm, device) > device.shared_memory:
         if tile.num_stages > 3 or (tile.num_stages > 2 and tile.block_k == 32):
@@ -170,6 +171,6 @@ def _fit(tile: Tile, gemm: Gemm, device: Device) -> Tile:
             tile = tile._replace(block_n=tile.block_n // 2)
         else:
             tile = tile._replace(block_k=tile.block_k // 2)
-    # A sum of two steps is mostly waiting, which more programs on a multiprocessor hide better than more warps.
-    most_for_four = 128 * 128 if sums > 1 and gemm.inputs <= 256 else 64 * 128
-    return tile._replace(num_warps=8 if tile.block_m * tile.block_n * sums > most_for_four else 4)
+    # A sum of two K tiles is mostly waiting, which more programs on an SM hide better than more warps.
+    most_for_four = 128 * 128 if accumulators > 1 and gemm.inputs <= 256 else 64 * 128
+    return tile._replace(num_warps=8 if tile.block_m * tile.block_n * accumulators > most_for_four else 4)

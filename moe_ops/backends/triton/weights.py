@@ -33,7 +33,12 @@ class Stack(NamedTuple):
 class Layout(NamedTuple):
     """What a kernel knows of a weight when it is compiled."""
 
-    kind: str
+    is_dense: bool
+    is_integer: bool
+    is_fp8: bool
+    zero_point: int  # without a `zp` tensor
+    has_exponent_scales: bool
+    has_fp8_scales: bool
     group_size: int
     block_rows: int
     rows: int
@@ -47,15 +52,34 @@ class Layout(NamedTuple):
 
 
 def describe_weight(weight: Weight, columns: int) -> tuple[Stack, Layout]:
-    format, values, scale = weight.format, weight.values.flatten(2), dense(weight.scale)
+    format = weight.format
+    values = weight.values.flatten(2)
+    scale = dense(weight.scale)
+    has_fp8_scales = scale is not None and scale.dtype == torch.float8_e4m3fn
     if describe_device(values.device).capability < 89:  # Triton refuses even a pointer to FP8 there
-        values, scale = (
-            t if t is None or t.dtype != torch.float8_e4m3fn else t.view(torch.uint8) for t in (values, scale)
-        )
+        values = values.view(torch.uint8) if format.is_fp8 else values
+        scale = scale.view(torch.uint8) if has_fp8_scales else scale
     stack = Stack(values, dense(weight.bias), scale, dense(weight.zp), dense(weight.global_scale), dense(weight.perm))
-    parts = 1 if weight.perm is None else weight.perm.shape[1]
-    sizes = values.shape[1], columns, parts, 8 if format.is_packed else 1, values.shape[2]
-    return stack, Layout(format.kind, format.group_size, format.block_rows, *sizes, *values.stride())
+    expert_stride, row_stride, column_stride = values.stride()
+    layout = Layout(
+        is_dense=format.is_dense,
+        is_integer=format.is_integer,
+        is_fp8=format.is_fp8,
+        zero_point=format.zero_point,
+        has_exponent_scales=format.has_exponent_scales,
+        has_fp8_scales=has_fp8_scales,
+        group_size=format.group_size,
+        block_rows=format.block_rows,
+        rows=values.shape[1],
+        columns=columns,
+        parts=1 if weight.perm is None else weight.perm.shape[1],
+        packing=8 if format.is_packed else 1,
+        stored_columns=values.shape[2],
+        expert_stride=expert_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+    )
+    return stack, layout
 
 
 @triton.jit
@@ -96,7 +120,7 @@ def load_weights(
 ) -> tl.tensor:
     """The same tile, dequantised to `dtype`. With a `band`, only its weights, in its unit: see `find_bands`."""
     values = load_stored(w, W, expert, first_row, rows, has_row, first_column, WIDTH)
-    if W.kind != "dense":
+    if not W.is_dense:
         half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16  # either holds every code exactly
         span: tl.constexpr = _gcd(W.group_size, WIDTH)  # a run of this many columns lies within one group
         firsts = (first_column + span * tl.arange(0, WIDTH // span))[None, :]
@@ -104,15 +128,15 @@ def load_weights(
 
         if W.packing > 1:
             values = _unpack(values, W, half)
-        elif W.kind == "fp8":
+        elif W.is_fp8:
             values = _from_fp8(values, half)
         values = values.to(half).reshape(rows.shape[0], WIDTH // span, span)
-        offset: tl.constexpr = 2**half.fp_mantissa_width if W.kind == "int4" else 0
+        offset: tl.constexpr = 2**half.fp_mantissa_width if W.is_integer and W.packing > 1 else 0  # see _unpack
         if w.zp is not None:
             index = scale_index(W, expert, (first_row + rows)[:, None], firsts)
             values -= (tl.load(w.zp + index, mask, 0).to(tl.float32) + offset).to(half)[:, :, None]
-        elif W.kind == "int4":
-            values -= offset + 8
+        elif offset + W.zero_point:
+            values -= offset + W.zero_point
 
         if W.group_size or WITH_ROW_SCALES:
             scales = _load_scales(w, W, expert, (first_row + rows)[:, None], firsts, mask, WITH_ROW_SCALES)
@@ -139,10 +163,10 @@ def _load_scales(
 ) -> tl.tensor:
     """The scales of the weights at `rows` [R, 1] and `columns` [1, C], in a float type that holds them exactly."""
     scales = tl.load(w.scale + scale_index(W, expert, rows, columns), mask, 0.0)
-    if W.kind == "mxfp4":
+    if W.has_exponent_scales:
         bits = tl.maximum(scales.to(tl.int32) << 23, 1 << 22)  # the byte 0 stands for a subnormal number
         scales = bits.to(tl.float32, bitcast=True)
-    elif W.kind == "nvfp4":
+    elif W.has_fp8_scales:
         scales = _from_fp8(scales, tl.float16)
     if WITH_ROW_SCALES and w.global_scale is not None:
         scales = scales.to(tl.float32) * tl.load(w.global_scale + expert * W.rows + rows, rows < W.rows, 0.0)
@@ -210,7 +234,7 @@ def _exponents(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_row_scales(w: Stack, W: tl.constexpr, expert: tl.tensor, rows: tl.tensor, has_row: tl.tensor) -> tl.tensor:
-    """The float32 factor that a whole row shares, which a product applies to its sums."""
+    """The float32 factor that a whole row shares, which a GEMM applies to its accumulators."""
     if w.global_scale is not None:
         scales = tl.load(w.global_scale + expert * W.rows + rows, has_row, 0.0)
     elif w.scale is not None and W.group_size == 0:
@@ -225,9 +249,8 @@ def scale_index(W: tl.constexpr, expert: tl.tensor, rows: tl.tensor, columns: tl
     size: tl.constexpr = W.group_size if W.group_size else W.columns
     groups: tl.constexpr = triton.cdiv(W.columns, size)
     if W.block_rows:
-        index = expert * (triton.cdiv(W.rows, W.block_rows) * groups) + (
-            rows // W.block_rows * groups + columns // size
-        )
+        expert_scales: tl.constexpr = triton.cdiv(W.rows, W.block_rows) * groups
+        index = expert * expert_scales + (rows // W.block_rows * groups + columns // size)
     else:
         index = expert * (groups * W.rows) + (columns // size * W.rows + rows)
     return index
@@ -248,12 +271,12 @@ def _unpack(words: tl.tensor, W: tl.constexpr, half: tl.constexpr) -> tl.tensor:
     width: tl.constexpr = 8 * words.shape[1]
     mantissa: tl.constexpr = half.fp_mantissa_width
     pairs = words.reshape(height, width // 32, 1, 4) >> (4 * tl.arange(0, 4))[None, None, :, None]
-    if W.kind == "int4":
+    if W.is_integer:
         pairs = pairs & 0x000F000F | ((half.exponent_bias + mantissa) << mantissa) * 0x00010001
     else:
         pairs = (pairs & 0x00070007) << (mantissa - 1) | (pairs & 0x00080008) << 12
     values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(height, width).to(half, bitcast=True)
-    if W.kind != "int4":
+    if not W.is_integer:
         values *= tl.full((), 2.0 ** (half.exponent_bias - 1), half)
     return values
 
