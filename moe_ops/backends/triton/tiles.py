@@ -15,6 +15,7 @@ from ...contract import Format
 BLOCK_MS = {16: 6, 32: 14, 64: 56, 128: math.inf}
 INVARIANT_BLOCK_M = 64  # a compromise between one token and many
 INPUT_GROUP = 128  # inputs that share a scale in the "group" scheme
+_MAX_INT8_INPUTS = 2**17  # past which a sum of int8 products can overflow int32
 
 
 class Device(NamedTuple):
@@ -101,6 +102,8 @@ def quantizes_inputs(gemm: Gemm, device: Device) -> bool:
     """Whether a GEMM runs in 8 bits. Even for a few tokens, that is faster than dequantising the weights."""
     format = gemm.format
     if not format.activations or format.group_size % 32:
+        return False
+    if format.is_integer and gemm.inputs > _MAX_INT8_INPUTS:
         return False
     return device.capability >= 89 if format.is_fp8 else device.capability >= 80 or device.capability == 0
 
