@@ -67,6 +67,9 @@ class Checkpoint:
     def list_files(self) -> list[str]:
         return self._files.list_files()
 
+    def origin(self) -> dict[str, Any]:
+        return self._files.origin()
+
     def weight_files(self) -> list[Path]:
         """Every file of weights. This fetches them all."""
         return [self._require(name) for name in sorted(set(self._file_of.values()))]

@@ -24,6 +24,9 @@ class Folder:
     def missing(self, file: str) -> OSError:
         return FileNotFoundError(f"{self.name} has no {file}")
 
+    def origin(self) -> dict[str, Any]:
+        return {"source": str(self._path.absolute())}
+
 
 class Repository:
     """The first file that is fetched fixes the commit, so a push during a load cannot mix two models."""
@@ -55,6 +58,11 @@ class Repository:
         if self._options.get("local_files_only"):
             return FileNotFoundError(f"{file} of {self.name} is not in the local cache, and local_files_only is set")
         return FileNotFoundError(f"{self.name} has no {file}")
+
+    def origin(self) -> dict[str, Any]:
+        """The arguments that find the same files again. A model may be pickled with them, so the token is left out."""
+        options = {name: value for name, value in self._options.items() if name not in ("token", "force_download")}
+        return {"source": self.name, **options}
 
     def _fetch(self, file: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

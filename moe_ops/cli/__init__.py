@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from .. import __version__
 from .demo import MODEL, PROMPT
 from .workload import PRESETS
 
@@ -18,8 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     try:
-        if options.get("device") == "cuda" and not torch.cuda.is_available():
-            raise ValueError("--device is cuda, but torch finds no GPU")
+        if "device" in options:
+            _select(options["device"])
+            # transformers reads a bare `cuda` as GPU 0, and everything else reads it as the current one.
+            options["device"] = str(options["device"]) if command == "demo" else options["device"].type
         if command == "hub-build":
             importlib.import_module("..hub", __name__).build(options["directory"])
             print(f"Wrote a kernel repository to {options['directory']}")
@@ -41,8 +45,26 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def device(text: str) -> torch.device:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", text):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or a GPU such as cuda:1, but is {text!r}")
+    return torch.device(text)
+
+
+def _select(device: torch.device) -> None:
+    if device.type != "cuda":
+        return
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        found = f"only {', '.join(f'cuda:{index}' for index in range(count))}" if count else "no GPU"
+        raise ValueError(f"--device is {device}, but torch finds {found}")
+    if device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("moe-ops", description="Fused Mixture-of-Experts kernels for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="generate text, and compare the speed with transformers' default")
@@ -50,6 +72,20 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--prompt", default=PROMPT)
     demo.add_argument("--tokens", type=positive, default=48, help="the most to generate (default: %(default)s)")
     demo.add_argument("--quantize", metavar="FORMAT", help="for the experts: int4, int8, fp8, mxfp4, nvfp4 and others")
+
+    quantize = commands.add_parser("quantize", help="quantise a model's experts, and write it in compressed-tensors")
+    quantize.add_argument("source", help="a Hub id or a folder")
+    quantize.add_argument("folder", type=Path, help="where to write; it must not hold a model")
+    quantize.add_argument(
+        "--format",
+        default="int4",
+        help="int4-g32, int8, fp8, fp8-token, mxfp4, nvfp4 and others (default: %(default)s)",
+    )
+    quantize.add_argument(
+        "--zero-point", action="store_true", help="give integers zero points: more exact, but fewer programs read them"
+    )
+    quantize.add_argument("--no-search", dest="search", action="store_false", help="clip nothing: faster, less exact")
+    quantize.add_argument("--revision", help="a branch, tag or commit on the Hub")
 
     commands.add_parser("info", help="show the device and the back ends")
 
@@ -60,7 +96,8 @@ def _parser() -> argparse.ArgumentParser:
             "layer",
             nargs="?" if command is bench else None,
             default="granite-1b",
-            help=f"a preset ({', '.join(PRESETS)}), experts,top_k,hidden,intermediate[,activation], or a config.json",
+            help=f"a preset ({', '.join(PRESETS)}), experts,top_k,hidden,intermediate[,activation], "
+            "or a model's Hub id, folder or config.json",
         )
         command.add_argument(
             "--format", default="bf16", help="bf16, fp16, fp32, or a format such as int4, fp8-token or int4-g32/fp16"
@@ -71,9 +108,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--chart", type=Path, metavar="FILE", help="a .png or .svg file")
 
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    for command in (demo, bench):
-        command.add_argument("--device", choices=["cuda", "cpu"], default=default)
-    tune.set_defaults(device=default)
+    for command in (demo, quantize, bench, tune):
+        command.add_argument("--device", type=device, default=default, help="such as cuda:1 (default: %(default)s)")
 
     hub = commands.add_parser("hub-build", help="write a repository for the Hugging Face kernel hub")
     hub.add_argument("directory", type=Path)

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import torch
 from torch import Tensor
 
@@ -53,6 +55,7 @@ PRESETS = {
         Layer("granite-1b", 32, 8, 1024, 512),
     )
 }
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CONFIG_KEYS = (
     EXPERT_COUNTS,
     TOP_KS,
@@ -62,17 +65,20 @@ _CONFIG_KEYS = (
 
 
 def parse_layer(text: str) -> Layer:
-    """A preset, `experts,top_k,hidden,intermediate[,activation]`, or a model's config.json or its folder."""
+    """A preset, `experts,top_k,hidden,intermediate[,activation]`, or a model's Hub id, folder or config.json."""
     fields = text.split(",")
+    path = Path(text).expanduser()
     if text in PRESETS:
         return PRESETS[text]
     if len(fields) in (4, 5) and all(field.strip().isdecimal() for field in fields[:4]):
         layer = Layer._make([text, *map(int, fields[:4]), *(fields[4:] or ["silu"])])
-    elif Path(text).exists():
-        layer = _read_config(Path(text, "config.json") if Path(text).is_dir() else Path(text))
+    elif path.exists():
+        layer = _read_config(path / "config.json" if path.is_dir() else path)
+    elif _HUB_ID.fullmatch(text) and path.suffix != ".json":
+        layer = _read_config(Path(huggingface_hub.hf_hub_download(text, "config.json")))
     else:
         raise ValueError(
-            f"{text!r} is not a preset ({', '.join(PRESETS)}), a file, or experts,top_k,hidden,intermediate"
+            f"{text!r} is not a preset ({', '.join(PRESETS)}), a file, a Hub id, or experts,top_k,hidden,intermediate"
         )
     if min(layer[1:5]) < 1 or layer.top_k > layer.experts:
         raise ValueError(f"{text} must have positive sizes, and a top_k of at most its {layer.experts} experts")

@@ -3,6 +3,7 @@
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from .export import export
 from .forward import NAME, experts_forward
 from .generation import capture
 from .layout import lay_out
@@ -13,4 +14,4 @@ from .quantizer import MoeOpsConfig
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 
-__all__ = ["MoeOpsConfig", "capture", "from_pretrained", "lay_out", "prepare"]
+__all__ = ["MoeOpsConfig", "capture", "export", "from_pretrained", "lay_out", "prepare"]

@@ -76,6 +76,7 @@ def from_pretrained(
     for name, found, wanted in () if request.may_differ else sorted(report["mismatched_keys"]):
         check_shape(name, found, {name: wanted})
     model.name_or_path = model.config.name_or_path = str(source)
+    model._origin = checkpoint.origin()  # from where `export` copies the tokenizer
     if not is_packed and reads_experts:
         del model.config.quantization_config, model.hf_quantizer, model.quantization_method  # it only read the experts
     elif not is_packed:
