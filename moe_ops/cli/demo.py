@@ -35,7 +35,8 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
     streamer = transformers.TextStreamer(
         tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    count = ours.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer).shape[1] - length
+    with torch.inference_mode():
+        count = ours.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer).shape[1] - length
     _report(f"\nmoe_ops{f', {quantize} experts' if quantize else ''}", ours, inputs, count)
     del ours
     gc.collect()
@@ -52,6 +53,7 @@ def demo(model: str, prompt: str, tokens: int, quantize: str | None, device: str
         del theirs
 
 
+@torch.inference_mode()
 def _report(name: str, model: Any, inputs: Any, tokens: int) -> None:
     """The same number of tokens from each model, prompt included in the time, after a short run to warm it."""
     for count in (2, tokens):

@@ -186,7 +186,7 @@ def _is_unchanged(module: Any, seen: _Seen) -> bool:
         if attributes.get(name) != value:
             return False
     for name, child_seen in seen.children.items():
-        child = module._modules.get(name)
+        child: Any = module._modules.get(name)
         if type(child) is not child_seen.kind or is_observed(child) or not _is_unchanged(child, child_seen):
             return False
     return True

@@ -13,7 +13,6 @@ from transformers import PreTrainedConfig
 from .attention import use_decode_attention
 from .layout import find_experts
 from .modules import SCALARS, has_global_hooks, is_observed, stand_in
-from .norms import fuse_norms
 from .static_cache import StaticMemory
 
 # What nn.Module keeps, and what generate() notes on the model as it runs.
@@ -111,8 +110,6 @@ class DecodeStep:
         model = stand_in(model)
         vars(model).pop("forward", None)
         use_decode_attention(model)
-        if not compile:  # Inductor does better, by fusing the norms with their neighbours
-            fuse_norms(model)
         self._load(inputs, cache)
         self._check(model, device)
         forward = torch.compile(_forward) if compile else _forward

@@ -18,6 +18,7 @@ from transformers import GenerationMixin
 from .blocks import fuse_blocks
 from .decode_step import DecodeStep, NotCapturable, check_model, fingerprint
 from .modules import SCALARS
+from .norms import fuse_norms
 from .static_cache import can_mirror
 
 MIN_CAPACITY = 1024  # in positions. It doubles as a sequence grows, and each time the step is captured again
@@ -34,7 +35,6 @@ def capture(model: Any, compile: bool = False) -> Any:
     base = base.get_base_model() if hasattr(base, "get_base_model") else base
     if not isinstance(base, GenerationMixin):
         raise TypeError(f"model must be a transformers model that can generate, but is a {type(model).__name__}")
-    fuse_blocks(base)  # for a model from transformers' own loader
     current = vars(base).get("generate")
     if not isinstance(current, _Generate):
         vars(base)["generate"] = _Generate(base, compile, current)
@@ -54,6 +54,7 @@ class _Generate:
         self.model = model
         self.compile = compile
         self.own_generate = own_generate
+        self.has_fused = False
         self.lock = threading.Lock()
         self.step: DecodeStep | None = None
         self.key: Any = None  # what `step` was made for, or what could not be captured
@@ -71,6 +72,10 @@ class _Generate:
             if not can_replay_on(model.device) or "forward" in vars(model):
                 self.step = self.key = None
                 return generate(*args, **kwargs)
+            if not self.has_fused:  # a model from transformers' own loader has not been through `prepare`
+                fuse_norms(model)
+                fuse_blocks(model)
+                self.has_fused = True
             forward = vars(model)["forward"] = _Forward(self)
             try:
                 return generate(*args, **kwargs)

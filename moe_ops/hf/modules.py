@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,15 @@ def stand_in(module: nn.Module) -> Any:
         _buffers=dict(module._buffers),
         _modules={name: None if child is None else stand_in(child) for name, child in module._modules.items()},
     )
+    return copy
+
+
+def detached(module: nn.Module) -> Any:
+    """A stand-in in evaluation mode that calls none of the user's hooks."""
+    copy = stand_in(module)
+    for part in copy.modules():
+        vars(part).pop("forward", None)
+        vars(part).update({name: OrderedDict() for name in vars(part) if name.endswith("_hooks")}, training=False)
     return copy
 
 
@@ -66,7 +76,7 @@ class Mixin(nn.Module):
     @classmethod
     def mix_into(cls, module: nn.Module) -> None:
         if not isinstance(module, cls):
-            module.__class__ = _mixed_class(cls, type(module))
+            module.__class__ = _mixed_class(cls, type(module))  # type: ignore[arg-type]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new_mixed, self._mixed_from, self.__getstate__()

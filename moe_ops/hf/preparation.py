@@ -11,6 +11,7 @@ from .adapters import guard_against_adapters
 from .blocks import fuse_blocks
 from .layout import find_experts
 from .linear import DenseLinear, PackedLinear, is_faster_on_the_cpu
+from .norms import fuse_norms
 
 
 def prepare(model: Any, batch_invariant: bool = False) -> Any:
@@ -31,6 +32,7 @@ def prepare(model: Any, batch_invariant: bool = False) -> Any:
         if isinstance(module, PreTrainedModel) and any(isinstance(m, QuantizedWeight) for m in module.modules()):
             vars(module)["num_parameters"] = functools.partial(_num_parameters, _contents(module))
     guard_against_adapters(model)
+    fuse_norms(model)
     fuse_blocks(model)
     return model
 

@@ -7,7 +7,6 @@ values of the real weights play a part, and a block that matches no setting keep
 
 import itertools
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from ..backends import reference
 from ..contract import Routing
 from .gates import WIDTH, match_activation
-from .modules import own_class, probing, settings, stand_in
+from .modules import detached, own_class, probing, settings
 
 TOKENS = 96
 TOLERANCE = 2e-5  # of a row, in float32
@@ -66,15 +65,6 @@ class _Stub(nn.Module):
         return self.function(*tensors)
 
 
-def _detached(module: nn.Module) -> Any:
-    """A stand-in in evaluation mode that calls none of the user's hooks."""
-    copy = stand_in(module)
-    for part in copy.modules():
-        vars(part).pop("forward", None)
-        vars(part).update({name: OrderedDict() for name in vars(part) if name.endswith("_hooks")}, training=False)
-    return copy
-
-
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
@@ -88,7 +78,7 @@ def _is_close(got: Any, wanted: Tensor) -> bool:
 class _Probe:
     def __init__(self, block: nn.Module, experts: str) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        self.block = _detached(block)
+        self.block = detached(block)
         self.experts = experts
         module: Any = block.get_submodule(experts)
         shape = module.down_proj.shape
@@ -269,7 +259,7 @@ def _recognise_mlp(mlp: nn.Module) -> SharedMlp | None:
         return None
     *first, second = names  # the order of definition, which the probe confirms
     numbers = {name: value for name, value in settings(mlp).items() if type(value) in (int, float) and value > 0}
-    probe = _detached(mlp)
+    probe = detached(mlp)
     probe._modules[second] = _Stub(lambda h: h.flip(-1))
     for order in itertools.permutations(first):
         for index, name in enumerate(order):

@@ -44,7 +44,8 @@ class Joined:
 def join(mlp: nn.Module, names: tuple[str, ...]) -> Joined | None:
     if len(names) != 2:
         return None
-    gate, up = (getattr(mlp, name, None) for name in names)
+    linears: list[Any] = [getattr(mlp, name, None) for name in names]
+    gate, up = linears
     if type(gate) is not type(up) or not isinstance(gate, nn.Linear) or (gate.bias is None) != (up.bias is None):
         return None
     if _describe(gate) != _describe(up) or _values(gate).is_meta:
@@ -84,7 +85,7 @@ def shared_arguments(mlp: Any, found: SharedMlp, joined: Joined | None, options:
 
 
 def _values(linear: Any) -> Tensor:
-    return linear.packed._buffers["values"] if isinstance(linear, PackedLinear) else linear.weight
+    return linear.packed.values if isinstance(linear, PackedLinear) else linear.weight
 
 
 def _format(linear: PackedLinear) -> Format:

@@ -22,6 +22,9 @@ from transformers.cache_utils import (
 class _StaticLayer(StaticLayer):
     """One step's view of a layer. All layers share one position, which spares each of them three launches."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
         self.keys = keys
         self.values = values

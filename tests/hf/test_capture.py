@@ -8,6 +8,7 @@ import copy
 import pickle
 import threading
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -16,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 
 from moe_ops import hf
 from moe_ops.hf import attention_kernels, decode_step, generation, norms
-from moe_ops.hf.modules import stand_in
 
 PADDED = {"input_ids": [[0, 0, 5, 9, 33], [2, 60, 17, 41, 7]], "attention_mask": [[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]]}
 SINGLE = {"input_ids": [tiny.TOKENS]}
@@ -126,6 +126,18 @@ def assert_agree(models, inputs=SINGLE, **options):
 def test_left_padded_sequences_outgrow_their_first_graph(model_type, device, counts):
     assert_agree(pair(device, model_type), PADDED, max_new_tokens=15)
     assert counts == {"captured": 2, "replayed": 14}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_every_architecture(name):
+    model = architectures.build(name).cuda()
+    if not model.can_generate():
+        pytest.skip("its text model does not generate")
+    model.set_experts_implementation("moe_ops")
+    model.generation_config.eos_token_id = None
+    wanted = generate(model, PADDED)
+    assert_same_outputs(generate(hf.capture(model), PADDED), wanted)
 
 
 @pytest.mark.parametrize("model_type", [None, "gpt_oss", "qwen3_next"])
@@ -298,8 +310,11 @@ def test_attention_kernel(capacity, has_sinks, dtype, device):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_norms_are_recognised_and_others_are_kept(model_type):
-    model = stand_in(pair("cpu", model_type)[1])
-    model.extra = torch.nn.LayerNorm(64, bias=False)
-    norms.fuse_norms(model)
-    kept = {type(module).__name__ for module in model.modules() if "Norm" in type(module).__name__}
-    assert kept <= {"LayerNorm", "Qwen3NextRMSNormGated"} and isinstance(model.extra, torch.nn.LayerNorm)
+    fused, plain = (model.bfloat16() for model in pair("cpu", model_type))
+    fused.extra = torch.nn.LayerNorm(64, bias=False)
+    norms.fuse_norms(fused)
+    kept = {type(module).__name__ for module in fused.modules() if not isinstance(module, norms.FusedNorm)}
+    assert {name for name in kept if "Norm" in name} - {"Qwen3NextRMSNormGated"} == {"LayerNorm"}
+    x = torch.randn(5, 64).bfloat16()
+    with torch.no_grad():
+        assert fused.model.norm(x).equal(plain.model.norm(x))
