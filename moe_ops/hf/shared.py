@@ -21,13 +21,14 @@ class Joined:
     """The memory of two linears' weights as [1, 2 * rows, ...], and the tensors that are its halves."""
 
     def __init__(self, gate: Any, up: Any) -> None:
-        halves = _values(gate), _values(up)
-        with torch.inference_mode(halves[0].is_inference()):
-            self.values = torch.stack([half.data for half in halves])
-            for half, rows in zip(halves, self.values, strict=True):
-                half.data = rows
-            self.values = self.values.view(1, -1, *halves[0].shape[2 if isinstance(gate, PackedLinear) else 1 :])
-        self.halves = halves
+        first, second = self.halves = _values(gate), _values(up)
+        shares_memory = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        is_joined = shares_memory and second.data_ptr() == first.data_ptr() + first.nbytes
+        with torch.inference_mode(first.is_inference()):
+            if not (is_joined and first.is_contiguous() and second.is_contiguous()):
+                first.data, second.data = torch.stack([first.data, second.data])
+            row = first.shape[2 if isinstance(gate, PackedLinear) else 1 :]
+            self.values = first.data.as_strided((2 * first.numel(),), (1,)).view(1, -1, *row)
 
     def holds(self, gate: Any, up: Any) -> bool:
         first, second = _values(gate), _values(up)
