@@ -34,16 +34,15 @@ def is_laid_out(model):
 
 
 def resume(load, folder, optimizer_class, steps):
-    """Asks for the layout of inference before the optimiser exists, and between each backward pass and its step."""
+    """Asks for the layout of inference before the optimiser exists."""
     model = load(folder)
     lays_out = model.config._experts_implementation == "moe_ops"
-    infer = (lambda *unused: hf.lay_out(model)) if lays_out else lambda *unused: None
-    infer()
+    if lays_out:
+        hf.lay_out(model)
     assert not lays_out or is_laid_out(model)
     optimizer = optimizer_class(model.parameters())
     if (folder / "optimizer.pt").exists():
         optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
-    optimizer.register_step_pre_hook(infer)
     tiny.train(model, optimizer, steps)
     model.save_pretrained(folder / "next")
     torch.save(optimizer.state_dict(), folder / "next" / "optimizer.pt")
@@ -84,33 +83,55 @@ def test_the_first_inference_call_on_a_gpu_lays_weights_out(load, device, tmp_pa
         assert choice.backend in ("streaming", "hopper"), choice
 
 
-def test_lay_out_and_compiled_training():
-    model = tiny.gpt_oss(**SIZES, num_hidden_layers=1)
+def one_step(prepare, device="cpu", order=torch.Tensor.contiguous):
+    """The experts after `prepare` and a fused step, from momentum that was saved in some order."""
+    model = tiny.gpt_oss(**SIZES, num_hidden_layers=1).to(device)
     model.set_experts_implementation("moe_ops")
-    hf.lay_out(model)
-    assert is_laid_out(model)
     experts = model.model.layers[0].mlp.experts
-    x, weights, ids = tiny.routed(3, 64, 4)
-    torch.compiler.reset()
-    torch.compile(experts, backend="aot_eager")(x, ids, weights).sum().backward()
+    x, weights, ids = (tensor.to(device) for tensor in tiny.routed(3, 64, 4))
+    optimizer = OPTIMIZERS["sgd"](stacks(model))
+    for weight in stacks(model):
+        optimizer.state[weight]["momentum_buffer"] = order(torch.randn(weight.shape).to(device))
+    prepare(model, experts, (x, ids, weights))(x, ids, weights).sum().backward()
+    optimizer.step()
+    return model
+
+
+def as_it_is(model, experts, inputs):
+    return experts
+
+
+def test_state_in_the_kernels_order_resumes():
+    """As 0.1.0 saved it."""
+    got = one_step(as_it_is, order=lambda state: state.mT.contiguous().mT)
+    torch.testing.assert_close(stacks(got), stacks(one_step(as_it_is)))
+
+
+def test_compiled_training_after_lay_out():
+    def compiled(model, experts, inputs):
+        hf.lay_out(model)
+        assert is_laid_out(model)
+        torch.compiler.reset()
+        return torch.compile(experts, fullgraph=True, backend="eager")
+
+    model = one_step(compiled)
+    torch.testing.assert_close(stacks(model), stacks(one_step(as_it_is)))
     hf.lay_out(model)
-    assert all(weight.is_contiguous() and weight.grad.is_contiguous() and weight.grad.any() for weight in stacks(model))
+    assert all(weight.is_contiguous() for weight in stacks(model))
 
 
 @pytest.mark.gpu
 def test_training_does_not_move_weights_from_under_a_graph():
-    model = tiny.gpt_oss(**SIZES).cuda()
-    model.set_experts_implementation("moe_ops")
-    experts = model.model.layers[0].mlp.experts
-    x, weights, ids = (tensor.cuda() for tensor in tiny.routed(3, 64, 4))
-    with torch.no_grad():
-        wanted = experts(x, ids, weights)
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            experts(x, ids, weights)
-    with pytest.raises(RuntimeError, match="training=True"):
-        experts(x, ids, weights)
-    hf.lay_out(model, training=True)
-    tiny.assert_same(experts(x, ids, weights), wanted)
+    def captured(model, experts, inputs):
+        with torch.no_grad():
+            experts(*inputs)
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                experts(*inputs)
+        return experts.train()
+
+    model = one_step(captured, "cuda")
+    assert is_laid_out(model)
+    torch.testing.assert_close(stacks(model), stacks(one_step(as_it_is, "cuda")), atol=1e-4, rtol=1e-4)
 
 
 def test_importing_leaves_no_hook():
