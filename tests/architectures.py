@@ -55,7 +55,7 @@ CHANGES = {
     "inkling2_loop": {"unpadded_vocab_size": 64},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": HYBRID,
-    "kolibri1_1": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"num_layers": 1, "head_dim": 16, "zero_expert_num": 2, "expert_ffn_hidden_size": 32},
     "mimo_v2_flash": {"num_key_value_heads": 1},

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from .attention import use_decode_attention
 from .layout import find_experts
 from .modules import SCALARS, has_global_hooks, is_observed, stand_in
-from .static_cache import StaticMemory
+from .static_cache import CACHE, StaticMemory, length_of
 
 # What nn.Module keeps, and what generate() notes on the model as it runs.
 _BOOKKEEPING = {*vars(nn.Module()), "_previous_max_cache_length", "_output_capturing_hooks_installed"} - {"training"}
@@ -90,7 +90,7 @@ class _RefuseHostWork(TorchDispatchMode):
 
 
 def _forward(model: Any, inputs: dict[str, Any], cache: Any) -> Any:
-    return model.forward(**inputs, past_key_values=cache)
+    return model.forward(**inputs, **{CACHE: cache})
 
 
 class DecodeStep:
@@ -120,15 +120,15 @@ class DecodeStep:
         self.replay()
         # From here on the host works while the GPU does.
         self.memory.lend(cache, length + 1)
-        outputs = {name: value.clone() for name, value in self.outputs.items() if name != "past_key_values"}
-        return type(self.outputs)(**outputs, past_key_values=cache)
+        outputs = {name: value.clone() for name, value in self.outputs.items() if name != CACHE}
+        return type(self.outputs)(**outputs, **{CACHE: cache})
 
     def clear(self) -> None:
         """Forget earlier sequences. A NaN of theirs would pass through a mask that multiplies by zero."""
         torch._foreach_zero_(self.memory.tensors())
 
     def _load(self, inputs: dict[str, Any], cache: Any) -> int:
-        length = cache.get_seq_length()
+        length = length_of(cache)
         self.memory.load(cache, length)
         for name, value in inputs.items():
             if isinstance(value, Tensor):
@@ -143,7 +143,7 @@ class DecodeStep:
         if (fingerprint(model), _describe(self.memory.tensors())) != before:
             raise NotCapturable("the step keeps state in Python")
         for name, value in outputs.items():
-            if name != "past_key_values" and not isinstance(value, Tensor):
+            if name != CACHE and not isinstance(value, Tensor):
                 raise NotCapturable(f"the step also returns {name}")
 
 

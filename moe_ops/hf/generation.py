@@ -19,7 +19,7 @@ from .blocks import fuse_blocks
 from .decode_step import DecodeStep, NotCapturable, check_model, fingerprint
 from .modules import SCALARS
 from .norms import fuse_norms
-from .static_cache import can_mirror
+from .static_cache import CACHE, can_mirror, length_of
 
 MIN_CAPACITY = 1024  # in positions. It doubles as a sequence grows, and each time the step is captured again
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class _Generate:
             self.lock.release()
 
     def step_for(self, key: Any, inputs: dict[str, Any], cache: Any) -> DecodeStep | None:
-        length = cache.get_seq_length()
+        length = length_of(cache)
         if key == self.key and (self.step is None or length < self.step.capacity):
             return self.step
         self.step = self.key = None
@@ -119,8 +119,8 @@ class _Forward:
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if torch.compiler.is_compiling() or args or threading.get_ident() != self.thread:
             return self.__wrapped__(*args, **inputs)
-        cache = inputs.get("past_key_values")
-        others = {name: value for name, value in inputs.items() if name != "past_key_values"}
+        cache = inputs.get(CACHE)
+        others = {name: value for name, value in inputs.items() if name != CACHE}
         if cache is not None and self.cache is None:
             self.cache = weakref.ref(cache)
         elif cache is not None and cache is self.cache() and not self.is_declined and self._prepare(others, cache):
@@ -132,7 +132,7 @@ class _Forward:
         shapes = _shapes(inputs, cache)
         if shapes is None:
             return False
-        if self.step is not None and shapes == self.shapes and cache.get_seq_length() < self.step.capacity:
+        if self.step is not None and shapes == self.shapes and length_of(cache) < self.step.capacity:
             return True
         model = self.owner.model
         self.release()
@@ -164,7 +164,7 @@ def _shapes(inputs: dict[str, Any], cache: Any) -> list[Any] | None:
     shapes: list[Any] = []
     for name, value in inputs.items():
         if name == "attention_mask" and isinstance(value, Tensor):
-            if value.shape != (len(ids), cache.get_seq_length() + 1):
+            if value.shape != (len(ids), length_of(cache) + 1):
                 return None
             shapes.append(name)
         elif isinstance(value, Tensor) and value.shape[-1:] == (1,):

@@ -5,10 +5,12 @@ shapes that they would have had. Whatever replaces them, as beam search does, is
 """
 
 import copy
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 from transformers.cache_utils import (
     Cache,
     DynamicCache,
@@ -17,6 +19,10 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
     StaticLayer,
 )
+
+# The name of a model's cache among its arguments and outputs, which transformers has changed since 5.17.
+_ARGUMENTS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 
 
 class _StaticLayer(StaticLayer):
@@ -87,31 +93,31 @@ class _States:
 
     def __init__(self, layer: Any, capacity: int) -> None:
         self.layer = copy.deepcopy(layer)
-        self.held = {(kind, index): state for kind, index, state in _states(self.layer)}
 
     def load(self, layer: Any, length: int) -> None:
-        for kind, index, state in _states(layer):
-            if state is not self.held[kind, index]:
-                self.held[kind, index].copy_(state)
+        for (holder, key), state in zip(_places(layer), self.tensors(), strict=True):
+            if holder[key] is not state:
+                state.copy_(holder[key])
 
     def lend(self, layer: Any, length: int) -> None:
-        for (kind, index), state in self.held.items():
-            getattr(layer, kind)[index] = state
+        for (holder, key), state in zip(_places(layer), self.tensors(), strict=True):
+            holder[key] = state
 
     def release(self, layer: Any) -> None:
-        for kind, index, state in _states(layer):
-            getattr(layer, kind)[index] = state.clone()
+        for holder, key in _places(layer):
+            holder[key] = holder[key].clone()
 
     def tensors(self) -> list[Tensor]:
-        return [state for _, _, state in _states(self.layer)]
+        return [holder[key] for holder, key in _places(self.layer)]
 
     def for_step(self, position: Tensor) -> Any:
         return self.layer
 
 
-def _states(layer: Any) -> list[tuple[str, int, Tensor]]:
-    kinds = "conv_states", "recurrent_states"
-    return [(kind, index, t) for kind in kinds for index, t in getattr(layer, kind).items() if t is not None]
+def _places(layer: Any) -> list[tuple[dict[Any, Any], Any]]:
+    """Where a layer keeps tensors: in attributes, and in dictionaries by the state's index."""
+    holders = [vars(layer), *(value for value in vars(layer).values() if isinstance(value, dict))]
+    return [(holder, key) for holder in holders for key, value in holder.items() if isinstance(value, Tensor)]
 
 
 _HOLDERS: dict[type, Any] = {
@@ -129,6 +135,11 @@ def can_mirror(cache: Any) -> bool:
         return False
     lengths = {layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)}
     return len(lengths) == 1 and 0 not in lengths
+
+
+def length_of(cache: Any) -> int:
+    """Asked of an attention layer: a recurrent one would answer with a tensor on the device."""
+    return next(layer for layer in cache.layers if isinstance(layer, DynamicLayer)).get_seq_length()
 
 
 class StaticMemory:

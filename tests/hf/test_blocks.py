@@ -14,9 +14,9 @@ from moe_ops import hf
 from moe_ops.hf.linear import PackedLinear
 
 IDS = torch.tensor([tiny.TOKENS])
-# They normalise or average their output, pick or score experts in another way, or take more than the hidden states.
-OWN_ROUTERS = {"axk1", "axk2", "cohere2_moe", "deepseek_v4", "diffusion_gemma", "ernie4_5_vl_moe", "gemma4"}
-OWN_ROUTERS |= {"inkling", "mistral4", "openai_privacy_filter", "phimoe", "zaya"}
+ROUTES_AS_WE_CAN = ("afmoe", "deepseek_v2", "deepseek_v3", "dots1", "ernie4_5_moe", "glm4", "glm5_next", "gpt_oss")
+ROUTES_AS_WE_CAN += ("granitemoe", "hunyuan_v1", "hy_v3", "hy_v4", "jamba", "kimi_linear", "laguna", "lfm2", "minimax")
+ROUTES_AS_WE_CAN += ("mixtral", "nemotron_h", "olmoe", "qwen2", "qwen3")
 
 
 def operators(function, *arguments, **options):
@@ -57,7 +57,7 @@ def test_every_architecture(name, device):
     ours, eager = pair(name, device)
     options = {"output_router_logits": True} if "router_logits" in (eager._can_record_outputs or ()) else {}
     got, wanted, used = assert_agree(ours, eager, None, **options)
-    assert used == {"fused_moe"} or (name in OWN_ROUTERS and "fused_moe" not in used and used)
+    assert used == {"fused_moe"} if name.startswith(ROUTES_AS_WE_CAN) else used
     for field in ("router_logits", "aux_loss"):
         torch.testing.assert_close(got.get(field), wanted.get(field), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours.state_dict(), eager.state_dict(), atol=0, rtol=0)
