@@ -36,6 +36,12 @@ def host_us(function: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
+def whole_layer(workload: Workload, experts: moe_ops.Experts) -> moe_ops.MoE:
+    shape = workload.layer
+    router = torch.randn(shape.experts, shape.hidden, dtype=workload.dtype, device="cuda")
+    return moe_ops.MoE(router, experts, shape.top_k)
+
+
 def host(workload: Workload, experts: moe_ops.Experts) -> None:
     (w1, w2), (x, weights, ids) = workload.copies[0], workload.batch(1)
     options = {"activation": experts.activation, **experts.options}
@@ -45,6 +51,8 @@ def host(workload: Workload, experts: moe_ops.Experts) -> None:
         "torch.ops.moe.fused_experts": partial(ops.fused_experts.default, x, *values, weights, ids, **options),
         "moe_ops.fused_experts": function,
         "moe_ops.Experts": partial(experts, x, weights, ids),
+        "with out=": partial(experts, x, weights, ids, out=torch.empty_like(x)),
+        "moe_ops.MoE": partial(whole_layer(workload, experts), x),
     }
     print("  host time at one token:", ", ".join(f"{name} {host_us(call):.1f} us" for name, call in calls.items()))
 
@@ -60,10 +68,7 @@ def scratch(workload: Workload, experts: moe_ops.Experts) -> None:
 
 
 def first_calls(workload: Workload, experts: moe_ops.Experts, warms_up: bool) -> None:
-    """Of a whole layer, since the router's kernel is Triton's on every GPU."""
-    shape = workload.layer
-    router = torch.randn(shape.experts, shape.hidden, dtype=workload.dtype, device="cuda")
-    layer = moe_ops.MoE(router, experts, shape.top_k)
+    layer = whole_layer(workload, experts)
     if warms_up:
         print(f"  warm_up: {seconds(partial(moe_ops.warm_up, layer)):.2f} s")
     stalls = {n: seconds(partial(layer, workload.batch(n)[0])) for n in (1, 2, 15, 17, 33, 257, 1000, 5000)}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ def _find_layers(module: Any, top_k: int | None) -> Iterator[tuple[nn.Module, in
 def _run_layer(layer: MoE, like: Tensor, max_tokens: int) -> None:
     """Of a layer that is not one operator, only the router: its experts may wait for other ranks."""
     if layer.is_fused():
-        _run_tokens(layer.run, layer.get_submodule("experts").w2.shape[1], like, max_tokens)
+        _run_tokens(layer.run, cast(Experts, layer.experts).w2.shape[1], like, max_tokens)
     elif experts := next((module for module in layer.modules() if isinstance(module, Experts | CachedExperts)), None):
         layer.route(like.new_zeros(1, experts.w2.shape[1]))
 

@@ -33,6 +33,7 @@ class MoE(nn.Module):
     """
 
     bias: Tensor | None
+    shared_gate: Tensor | None
 
     def __init__(
         self,

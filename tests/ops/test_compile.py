@@ -165,5 +165,8 @@ def test_aot_inductor(device, tmp_path):
     case = make_moe_case(Backend("auto", device), "int4-g32+zp", tokens=9, routing={"scoring": "sigmoid"})
     model = torch.nn.Sequential(case.module(), moe_ops.Linear(moe_ops.quantize(case.routed.real[0][:1], "int8")))
     program = torch.export.export(model, (case.x[:5].clone(),), dynamic_shapes=[{0: torch.export.Dim("tokens")}])
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "layer.pt2"))
+    quick = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+    path = torch._inductor.aoti_compile_and_package(
+        program, package_path=str(tmp_path / "a.pt2"), inductor_configs=quick
+    )
     assert_same_bits(torch._inductor.aoti_load_package(path)(case.x), model(case.x))

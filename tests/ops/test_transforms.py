@@ -45,6 +45,8 @@ def test_grad_and_vjp(device, name):
     assert_same_bits(torch.func.grad(lambda *t: function(*t).square().sum(), (0, 1))(x, other), expected)
     out, pull_back = torch.func.vjp(function, x, other)
     assert_same_bits(pull_back(2 * out), expected)
+    jacobian = torch.func.jacrev(lambda x: function(x, other).square().flatten(1).sum(1))(x)
+    torch.testing.assert_close(jacobian.sum(0), expected[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", NAMES)
