@@ -24,6 +24,7 @@ import torch
 from moe_ops.cli import positive, timing
 from moe_ops.cli.results import OURS, Row, read_csv, write_csv
 from moe_ops.cli.workload import TOKENS, Workload, parse_layer, parse_types
+from moe_ops.contract import BACKENDS
 
 from . import peers, summary
 
@@ -113,7 +114,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Job]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="LAYER:FORMAT", help="as moe-ops bench takes them")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS)
-    parser.add_argument("--backends", nargs="*", default=["auto"], choices=["auto", "triton", "streaming", "hopper"])
+    parser.add_argument("--backends", nargs="*", default=["auto"], choices=["auto", *BACKENDS])
     parser.add_argument("--peers", nargs="*", metavar="NAME", help="only these, or none (default: all installed)")
     parser.add_argument("--routing", nargs="+", default=["skewed"], choices=["skewed", "same"])
     parser.add_argument("--runs", type=positive, default=1, help="how often to time each cell; tables take the median")

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from filelock import SoftFileLock
 
+from . import contract
 from .contract import ExpertsCall
 
 VERSION = 1
-BACKENDS = ("streaming", "hopper", "triton")
+BACKENDS = tuple(name for name, backend in contract.BACKENDS.items() if backend.is_tuned)
 
 
 class Settings(NamedTuple):

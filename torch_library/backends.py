@@ -15,16 +15,17 @@ class Backend(NamedTuple):
     saves_preactivations: bool = True  # which a call that needs gradients asks for
     batch_invariant: bool = True
     masked_layout: bool = False  # it reads the counts of `batched_experts` itself, and needs no routing tensors
+    is_tuned: bool = False  # `moe-ops tune` times it, and a tuning file may name it
 
 
 BACKENDS = {
     "torch": Backend("reference"),
     "cpu": Backend("cpu", "cpu", default_on="cpu"),
-    "triton": Backend("triton"),
     "streaming": Backend(
-        "cuda:streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True
+        "cuda:streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True, is_tuned=True
     ),
-    "hopper": Backend("cuda:hopper", "cuda", masked_layout=True),
+    "hopper": Backend("cuda:hopper", "cuda", masked_layout=True, is_tuned=True),
+    "triton": Backend("triton", is_tuned=True),
 }
 
 

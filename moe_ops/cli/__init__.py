@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import __version__
+from ..contract import BACKENDS
 from .demo import MODEL, PROMPT
 from .workload import PRESETS
 
@@ -103,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
             "--format", default="bf16", help="bf16, fp16, fp32, or a format such as int4, fp8-token or int4-g32/fp16"
         )
         command.add_argument("--tokens", nargs="+", type=positive, metavar="N")
-    bench.add_argument("--backend", default="auto", choices=["auto", "triton", "streaming", "hopper"])
+    bench.add_argument("--backend", default="auto", choices=["auto", *BACKENDS])
     bench.add_argument("--csv", type=Path, metavar="FILE")
     bench.add_argument("--chart", type=Path, metavar="FILE", help="a .png or .svg file")
 

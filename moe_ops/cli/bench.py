@@ -51,7 +51,7 @@ def bench(
     shape = parse_layer(layer)
     ours = Workload(shape, format, device)
     dense = next(name for name, dtype in DTYPES.items() if dtype == ours.dtype)
-    plain = ours if ours.format.kind == "dense" else Workload(shape, dense, device)
+    plain = ours if ours.format.is_dense else Workload(shape, dense, device)
     pairs = [(w1, w2) for w1, w2 in plain.copies if isinstance(w1, Tensor) and isinstance(w2, Tensor)]
     has_baseline = shape.hidden % 8 == shape.intermediate % 8 == 0
     calls, baseline = ours.implementations(backend=backend), [torch_grouped_mm(shape, *pair) for pair in pairs]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..backends.reference import activate
 from ..checkpoints.config import EXPERT_COUNTS, TOP_KS, activation_name
-from ..contract import ACTIVATIONS, Activation, Format, parse_format
+from ..contract import ACTIVATIONS, Activation, Format, bind_activation, parse_format
 from ..functional import AnyWeight, fused_experts
 from ..quant import QuantizedWeight
 from ..quant.layout import expand_expert, normalize_mxfp4
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
 
     @property
     def gate(self) -> Activation:
-        return Activation(self.activation, interleaved=self.activation == "swigluoai")
+        return bind_activation(self.activation)
 
     @property
     def shapes(self) -> list[tuple[int, int, int]]:
@@ -170,28 +170,28 @@ class Workload:
         """Codes are drawn, not rounded from real weights, which takes no time. Rows have a norm near 1."""
         format, size = self.format, columns**-0.5
         draw: dict[str, Any] = {"generator": self.generator, "device": self.device}
-        if format.kind == "dense":
+        if format.is_dense:
             return torch.randn(experts, rows, columns, dtype=self.dtype, **draw).mul_(size)
         groups = -(-columns // (format.group_size or columns))
         grid = (experts, -(-rows // format.block_rows), groups) if format.block_rows else (experts, groups, rows)
         scale, others = 0.75 + 0.5 * torch.rand(grid, **draw), {}
-        if format.kind == "fp8":
+        if format.is_fp8:
             normal = torch.randn(experts, rows, columns, dtype=torch.bfloat16, **draw)
             values, scale = normal.mul_(64).clamp_(-448, 448).to(torch.float8_e4m3fn), scale * size / 64
-        elif format.kind == "int8":
+        elif not format.is_packed:
             values = torch.randint(-127, 128, (experts, rows, columns), dtype=torch.int8, **draw)
         else:
             shape = (experts, rows, -(-columns // 32), 16)
             values = torch.randint(256, shape, dtype=torch.uint8, **draw).view(torch.int32)
-        if format.kind in ("int4", "int8"):
-            scale *= size / (4.6 if format.kind == "int4" else 74)
+        if format.is_integer:
+            scale *= size / (4.6 if format.is_packed else 74)
             scale = scale.to(self.dtype) if format.group_size else scale
-        if format.kind == "int4":
+        if format.is_integer and format.is_packed:
             others["zp"] = torch.randint(7, 9, grid, dtype=torch.int8, **draw)
-        if format.kind == "mxfp4":
+        if format.has_exponent_scales:
             exponents = (scale > 1).to(torch.uint8) + (127 + math.floor(math.log2(size / 2.9)))
             scale, others["global_scale"] = normalize_mxfp4(exponents)
-        if format.kind == "nvfp4":
+        elif format.is_fp4:
             scale = (scale * 256).to(torch.float8_e4m3fn)
             others["global_scale"] = torch.full((experts, rows), size / 2.9 / 256, device=self.device)
         if format.activations == "static":

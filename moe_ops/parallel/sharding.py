@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..contract import bind_activation
 from ..functional import AnyWeight
 from ..nn import Experts
 from ..quant.slicing import even_share, shard_layer, take_experts
@@ -38,9 +39,7 @@ def tensor_shard(experts: Experts, rank: int, world_size: int) -> Experts:
 
     Rank 0 alone keeps `w2_bias`. An act-order `w2` is cut in its stored order, and the rows of `w1` follow it.
     """
-    interleaved = experts.options.get("interleaved")
-    if interleaved is None:
-        interleaved = experts.activation == "swigluoai"
+    interleaved = bind_activation(experts.activation, experts.options.get("interleaved")).interleaved
     weights = (experts.w1, experts.w2, experts.w1_bias, experts.w2_bias)
     return _like(experts, *shard_layer(*weights, rank, world_size, interleaved))
 

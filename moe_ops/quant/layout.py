@@ -55,11 +55,11 @@ def expand_expert(weight: Weight, expert: int, columns: int, dtype: torch.dtype 
     scale = weight.scale[expert].float()
     if weight.global_scale is not None:
         real = torch.tensor(E2M1, device=codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
-        scale = (torch.exp2(scale - 127) if format.kind == "mxfp4" else scale) * weight.global_scale[expert]
+        scale = (torch.exp2(scale - 127) if format.has_exponent_scales else scale) * weight.global_scale[expert]
     elif weight.zp is not None:
         real = by_group(torch.sub, codes.float(), weight.zp[expert].T.float(), format.group_size)
     else:
-        real = codes.float().sub_(8) if format.kind == "int4" else codes.float()
+        real = codes.float().sub_(format.zero_point) if format.zero_point else codes.float()
     by_row = scale.repeat_interleave(format.block_rows, 0)[: len(values)] if format.block_rows else scale.T
     real = by_group(torch.mul, real, by_row, format.group_size)
     if weight.perm is not None:

@@ -1,5 +1,8 @@
 """Every entry of the tables of formats and activations runs on every back end of the third table."""
 
+import re
+from pathlib import Path
+
 import pytest
 import reference
 import torch
@@ -19,6 +22,12 @@ def test_every_format_with_every_activation(backend, kind):
 def test_the_other_tests_know_every_entry():
     assert set(reference.ACTIVATIONS) == set(ACTIVATIONS)
     assert {parse_format(name.split("+")[0]).kind for name in reference.FORMATS} == set(ENCODINGS)
+
+
+def test_the_source_asks_for_properties_and_not_for_names():
+    by_name = re.compile(r"(\.kind|activation(\.name)?) (==|!=|in|not in) [(\"](?!silu)")  # silu, as the default
+    sources = Path(moe_ops.__file__).parent.rglob("*.py")
+    assert [line for path in sources for line in path.read_text("utf-8").splitlines() if by_name.search(line)] == []
 
 
 @pytest.mark.parametrize("name", BACKENDS)
