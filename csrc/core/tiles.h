@@ -69,11 +69,27 @@ struct Config {
 
 }  // namespace streaming
 
-namespace sm90 {
-
+// The tile of the Ampere and Hopper kernels.
 constexpr int kBlockN = 256;
 constexpr int kMinBlockM = 16;
 constexpr int kMaxBlockM = 128;
+
+namespace sm80 {
+
+constexpr int kSharedBytes = 99 << 10;
+
+struct Config {
+  int block_m;
+  int max_group_m;  // M tiles that visit every N tile before the next ones start
+
+  // For the code that it shares with the Hopper kernel.
+  static constexpr int cluster_size = 1;
+  static constexpr bool keeps_output = false;
+};
+
+}  // namespace sm80
+
+namespace sm90 {
 
 enum class MainLoop {
   kPlain,      // weights and input in 16 bits or INT8, with no scale that changes along K

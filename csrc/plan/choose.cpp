@@ -9,7 +9,7 @@ namespace {
 // The Hopper kernel's tiles for each SM, if every expert that is likely to have a row has one M tile.
 double hopper_waves(const Rows& rows, const WeightSpec& w, const Device& device) {
   const double busy_experts = w.num_experts * -std::expm1(-rows.per_expert);
-  return busy_experts * ceil_div(w.n, sm90::kBlockN) / device.num_sms;
+  return busy_experts * ceil_div(w.n, kBlockN) / device.num_sms;
 }
 
 bool repays_hopper(const Rows& rows, const WeightSpec& first, double later_waves, bool is_gemv, const Target& target) {
@@ -25,7 +25,7 @@ bool repays_hopper(const Rows& rows, const WeightSpec& first, double later_waves
 // The Hopper kernel does not split K, so a small GEMM would leave most SMs idle.
 bool dense_repays_hopper(const GemmProblem& problem, const Target& target) {
   const int tokens = problem.rows.tokens;
-  const double tiles = double(ceil_div(tokens, sm90::kMinBlockM)) * ceil_div(problem.w.n, sm90::kBlockN);
+  const double tiles = double(ceil_div(tokens, kMinBlockM)) * ceil_div(problem.w.n, kBlockN);
   return tokens > target.tuned.dense_streaming_tokens &&
          tiles > target.tuned.dense_streaming_waves * target.device.num_sms;
 }

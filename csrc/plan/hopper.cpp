@@ -7,9 +7,6 @@
 namespace moe::plan {
 namespace {
 
-using sm90::kBlockN;
-using sm90::kMaxBlockM;
-using sm90::kMinBlockM;
 using sm90::MainLoop;
 
 // The longest sum of INT8 products that always fits 32 bits.

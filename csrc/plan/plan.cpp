@@ -96,7 +96,7 @@ void overlap_on_hopper(ExpertsPlan& plan) {
   if (hopper_quantizes_output(up.problem, down.problem)) down.input.has_kernel = false;
   if (!down.input.has_kernel) {
     down.problem.dependency = Dependency::kInputByExpert;
-    down.hopper.awaited_n_tiles = ceil_div(up.problem.w.n, sm90::kBlockN);
+    down.hopper.awaited_n_tiles = ceil_div(up.problem.w.n, kBlockN);
     up.hopper.counts_tiles = true;
   }
   // The combine applies the router's weights for free. But unweighted, a pair's result might overflow float16.

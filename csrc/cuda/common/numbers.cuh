@@ -11,6 +11,7 @@
 namespace moe {
 
 using bf16 = __nv_bfloat16;
+using fp8 = __nv_fp8_e4m3;
 constexpr unsigned kAllLanes = ~0u;
 constexpr float kFp8Max = 448.f;
 constexpr float kLog2E = 1.4426950409f;

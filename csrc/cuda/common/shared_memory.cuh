@@ -19,6 +19,11 @@ __device__ inline Byte* row_at(Byte* matrix, unsigned row, unsigned pitch) {
   return matrix;
 }
 
+template <int kNumThreads>
+__device__ inline void named_barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kNumThreads) : "memory");
+}
+
 __device__ inline void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Starts to copy 16 bytes, or else to write zeros. Eight neighbouring lanes should stay within 128 aligned bytes at

@@ -9,7 +9,7 @@
 //   warps 2-3    load tokens, by cp.async if they are gathered and otherwise by TMA
 //   warps 4-11   two warpgroups that run the format's main loop (mainloop*.cuh), and then the epilogue (epilogue.cuh)
 #pragma once
-#include "epilogue.cuh"
+#include "cuda/gemm/block_epilogue.cuh"
 #include "loaders.cuh"
 #include "mainloop.cuh"
 #include "scheduler.cuh"
@@ -38,7 +38,7 @@ __device__ __forceinline__ void compute_tile(const Params& params, Tile tile, Qu
   entry.has_epilogue_params.wait(queue.parity());
   const int warp = 4 * warpgroup + threadIdx.x / 32 % 4;
   const int lane = threadIdx.x % 32;
-  Epilogue<MainLoop, kIsSwapped>{acc, params, tile, entry.epilogue, warp, lane}.run();
+  Epilogue<MainLoop, kIsSwapped, Params>{acc, params, tile, entry.epilogue, warp, lane}.run();
 }
 
 // A warp initialises barriers one at a time, and each takes some 60 cycles, so all the warps share them.

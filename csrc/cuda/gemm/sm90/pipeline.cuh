@@ -1,27 +1,17 @@
-// What the warps of the Hopper GEMM agree on: the shape of a tile, and the two queues in shared memory, one of tiles
-// and one of pipeline stages.
-//
-// A tile is 256 weight rows (N) by up to 128 tokens (M) of one expert. Its weight rows form 64 quads, and a quad is two
-// pairs of neighbouring rows: a gate pair and its up pair, or else four consecutive rows. Shared memory holds row h of
-// pair b of quad 8w + g as its row 128b + 16w + 8h + g. In that order the tensor cores leave all four accumulators of a
-// quad with one thread, which therefore activates and stores them with no exchange.
+// What the warps of the Hopper GEMM agree on: the two queues in shared memory, one of tiles and one of pipeline
+// stages. A stage holds row h of pair b of quad 8w + g (see block_tile.cuh) as its weight row 128b + 16w + 8h + g.
 #pragma once
-#include "cuda/common/numbers.cuh"
-#include "cuda/common/rows.cuh"
+#include "cuda/gemm/block_tile.cuh"
 #include "global.cuh"
 #include "ptx.cuh"
 
 namespace moe {
 
-using sm90::kBlockN;
-using sm90::kMaxBlockM;
-constexpr int kQuads = kBlockN / 4;
 constexpr int kPanelBytes = 128;  // of each token: one swizzle
 constexpr int kMaxStages = 12;
 constexpr int kQueueEntries = 4;
 constexpr int kGatherThreads = 64;
-constexpr int kMmaWarps = 8;
-static_assert(kQuads == 8 * kMmaWarps, "with swapped operands, each four lanes have a quad");
+
 static_assert(kMaxBlockM == 16 * kMmaWarps, "with unswapped operands, each warp has 16 tokens");
 
 struct Params {
@@ -46,35 +36,6 @@ struct Params {
 };
 
 __device__ inline int cluster_rank(const Params& params) { return blockIdx.x & params.config.cluster_size - 1; }
-
-// The first weight row of a quad's pair.
-__device__ inline int weight_row(const Gemm& gemm, int n_tile, int quad, int pair) {
-  quad += n_tile * kQuads;
-  return has_halves(gemm) ? 2 * quad + pair * (gemm.w.n / 2) : 4 * quad + 2 * pair;
-}
-
-struct Tile {
-  int expert;
-  int n_tile;
-  int first_row;
-  int count;        // of tokens; 0 when there is no more work
-  int num_m_tiles;  // of the expert, counting those of each block of a cluster
-};
-
-// The row of the input that holds a tile's token. Past the tile's end it is the last token's.
-__device__ inline int input_row(const Params& params, Tile tile, int token) {
-  const int row = tile.first_row + min(token, tile.count - 1);
-  return gathers(params.gemm) ? __ldcg(params.table.row_to_token + row) : row;
-}
-
-// The epilogue turns an accumulator into (acc * scale * token_factors.x + bias) * token_factors.y.
-struct EpilogueParams {
-  float4 scales[kQuads];
-  float4 biases[kQuads];
-  float2 token_factors[kMaxBlockM];
-  int pairs[kMaxBlockM];            // of the tokens, which say where pre-activations are saved
-  unsigned maxima[kMaxBlockM / 2];  // of each token's results, while they are quantised
-};
 
 struct QueueEntry {
   Tile tile;

@@ -126,11 +126,6 @@ __device__ inline void cluster_sync() {
 // Makes the barriers that this thread has initialised visible to the cluster, once it has synchronised.
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-template <int kNumThreads>
-__device__ inline void named_barrier_sync(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kNumThreads) : "memory");
-}
-
 // A warpgroup gives up registers, or takes those that others have given up.
 template <int kRegisters>
 __device__ inline void shrink_registers() {

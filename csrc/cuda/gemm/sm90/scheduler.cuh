@@ -44,35 +44,6 @@ __device__ inline void fetch_epilogue_params(const Params& params, Tile tile, Ep
                                                                : float2{input_scales[i] * router_weights[i], 1.f};
 }
 
-// An expert's rows are divided evenly among its tiles, in multiples of `grain`. If there is only one grain, each block
-// of the cluster takes it, and stores the same bits.
-__device__ inline Tile tile_at(const Params& params, int work_index, int grain) {
-  const int num_n_tiles = params.num_n_tiles;
-  const int cluster_size = params.config.cluster_size;
-  if (work_index / num_n_tiles >= params.table.max_tiles) return {};
-  const ExpertRows rows = rows_of_tile(params.table, work_index / num_n_tiles);
-  const int within_expert = work_index - rows.first_tile * num_n_tiles;
-  if (rows.count <= grain || (rows.count <= params.config.block_m && cluster_size == 1))
-    return {rows.expert, within_expert, rows.first_row, rows.count, cluster_size};
-
-  // Grouped rasterisation: a group of M tiles visits every N tile before the next starts, so both operands hit in L2.
-  const int num_table_tiles = ceil_div(rows.count, params.table.block_m);
-  const int num_grains = ceil_div(rows.count, grain);
-  const int num_groups = ceil_div(num_table_tiles, params.config.max_group_m);
-  const int full_group_m = ceil_div(num_table_tiles, num_groups);
-  const int first_of_group = within_expert / (full_group_m * num_n_tiles) * full_group_m;
-  const int group_m = min(full_group_m, num_table_tiles - first_of_group);
-  const int within_group = within_expert - first_of_group * num_n_tiles;
-
-  const int num_m_tiles = num_table_tiles * cluster_size;
-  const int m_tile = (first_of_group + within_group % group_m) * cluster_size + cluster_rank(params);
-  const int grains_each = num_grains / num_m_tiles;
-  const int num_longer = num_grains % num_m_tiles;
-  const int start = (m_tile * grains_each + min(m_tile, num_longer)) * grain;
-  const int count = min((grains_each + (m_tile < num_longer)) * grain, rows.count - start);
-  return {rows.expert, within_group / group_m, rows.first_row + start, count, num_m_tiles};
-}
-
 // Work indices come from a counter: in a fixed rotation the blocks would drift apart, and each read the weights again.
 // One is drawn as late as its two trips to L2 allow, which keeps the blocks' loads even. In a cluster the request comes
 // when both blocks have begun the tile, so the second has read the last index by then.
@@ -102,7 +73,7 @@ __device__ inline void schedule_tiles(const Params& params) {
   const int grain = min(MainLoop::kRowGrain, params.config.block_m);
   int work_index = blockIdx.x / params.config.cluster_size;
   for (QueueState queue;; ++queue.count) {
-    const Tile tile = tile_at(params, work_index, grain);
+    const Tile tile = tile_at(params, work_index, grain, cluster_rank(params));
     QueueEntry& entry = queue.entry();
     entry.done.wait(queue.parity() ^ 1);
     if (lane == 0) {

@@ -7,8 +7,6 @@
 
 namespace moe {
 
-using fp8 = __nv_fp8_e4m3;
-
 // The descriptor of an operand in shared memory: rows of 128 swizzled bytes. Adding kDescriptorStep moves on by 32
 // bytes.
 constexpr int kDescriptorStep = 2;

@@ -1,16 +1,17 @@
 // From a thread's accumulators to the output: scales and bias, the activation, quantisation, and the stores.
 //
-// A thread has 32 quads of accumulators, numbered (n, r, c): n counts 16 of wgmma's columns, r is the half of those or
-// of its rows that holds the token, and c is one of two neighbouring columns. With swapped operands these are one quad
-// of 32 tokens, and otherwise 16 quads of two tokens. A quad ends as one word of the output, whose rows therefore have
-// N / 4 words. Eight neighbouring words leave a warp together, which fills whole sectors.
+// A thread has 32 quads of accumulators, numbered (n, r, c): n counts 16 of the tensor cores' columns, r is the half of
+// those or of its rows that holds the token, and c is one of two neighbouring columns. With swapped operands these are
+// one quad of 32 tokens, and otherwise 16 quads of two tokens. A quad ends as one word of the output, whose rows
+// therefore have N / 4 words. Eight neighbouring words leave a warp together, which fills whole sectors.
 #pragma once
-#include "pipeline.cuh"
-#include "wgmma.cuh"
+#include "block_tile.cuh"
+#include "cuda/common/l2_policy.cuh"
+#include "cuda/common/shared_memory.cuh"
 
 namespace moe {
 
-template <class MainLoop, bool kIsSwapped>
+template <class MainLoop, bool kIsSwapped, class Params>
 struct Epilogue {
   using T = typename MainLoop::T;
 
