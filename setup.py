@@ -5,7 +5,7 @@ A build that fails still installs. Triton then serves the GPU, and its warning q
     MOE_OPS_REQUIRE_CUDA=1       fail instead
     MOE_OPS_SKIP_CUDA=1          leave the CUDA kernels out
     MOE_OPS_STRICT_BUILD=1       count a register spill in the Hopper kernels as a failure, as CI does
-    MOE_OPS_ARCHITECTURES=90a    build for these GPUs only, separated by semicolons
+    MOE_OPS_ARCHITECTURES=90a    these GPUs (separated by semicolons) or `all`, in place of those that are present
     CUDACXX, CUDA_HOME           which nvcc to use; without one of CUDA 12 or later, it comes from pip
 """
 
@@ -21,6 +21,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NVCC_FROM_PIP = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2"
+ALL_ARCHITECTURES = [75, 80, 89, 90, 100, 120]
 IS_REQUIRED = os.environ.get("MOE_OPS_REQUIRE_CUDA") == "1"
 
 
@@ -36,9 +37,7 @@ def installed_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME")
     for name in (os.environ.get("CUDACXX"), home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
         if name and (nvcc := shutil.which(name)):
-            release = re.search(
-                r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-            )
+            release = re.search(r"release (\d+)", output_of(nvcc, "--version"))
             if release and int(release[1]) >= 12:
                 return nvcc
     return None
@@ -57,11 +56,31 @@ def compiler_settings() -> dict[str, str]:
     raise RuntimeError(f"nvcc was not found: install a CUDA toolkit, or pip install '{NVCC_FROM_PIP}'")
 
 
+def output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
+
+
+def architectures(nvcc: str) -> str:
+    """Those that are asked for, or else those of this machine's GPUs, or else all."""
+    asked = os.environ.get("MOE_OPS_ARCHITECTURES", "")
+    if asked not in ("", "all"):
+        return asked
+    capabilities = "" if asked else output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    present = {int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", capabilities, re.MULTILINE)}
+    numbers = sorted(number for number in present if number >= ALL_ARCHITECTURES[0]) or ALL_ARCHITECTURES
+    known = output_of(nvcc, "--list-gpu-code").split()
+    names = (
+        "90a" if number == 90 else number if f"sm_{number}" in known else f"{number}-virtual" for number in numbers
+    )
+    return ";".join(map(str, names))
+
+
 def cuda_settings() -> dict[str, str]:
+    compiler = compiler_settings()
     return {
-        **compiler_settings(),
+        **compiler,
         "MOE_CUDA": "ON",
-        "MOE_ARCHITECTURES": os.environ.get("MOE_OPS_ARCHITECTURES", "75;80;90a"),
+        "MOE_ARCHITECTURES": architectures(compiler["CMAKE_CUDA_COMPILER"]),
         "MOE_STRICT": "ON" if os.environ.get("MOE_OPS_STRICT_BUILD") == "1" else "OFF",
     }
 
