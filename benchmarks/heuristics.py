@@ -7,6 +7,7 @@ one that gains most from the move and the one that loses most. A number is right
 import argparse
 import csv
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ EXPERTS = {
     "granite-1b": ["int4", "bf16"],
 }
 TOKENS = [1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192]
-WITHOUT_HOPPER = ("max_streaming_rows",)
+WITHOUT_HOPPER = ("max_streaming_rows", "ampere_group_m")
 FACTORS = (2, 4, 16)  # the first that changes a plan
 
 
@@ -108,7 +109,6 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=_properties(_C.Heuristics))
     parser.add_argument("--cells", type=int, default=5, help="the most calls to time for each move")
     options = parser.parse_args()
-    os.environ["DISABLE_MMA_V3"] = "1"  # Triton then compiles as for a GPU that lacks the Hopper kernel
     target: Any = cuda.describe(torch.device("cuda", 0))
     figures = [f"{label}_{column}" for label in ("best", "worst") for column in ("call", "us", "moved_us")]
     writer = csv.DictWriter(sys.stdout, ["name", "value", "moved_to", "plans_changed", *figures], lineterminator="\n")
@@ -118,10 +118,10 @@ def main() -> None:
     for name in options.names:
         if name not in WITHOUT_HOPPER:
             writer.writerows(measure(target, name, defaults, options.cells))
-    target.device.has_hopper_kernels = False
-    defaults = [
-        (cell, cell.plans()) for cell in everything if cell.name in ("qwen3-30b int4 256", "qwen3-30b int4 512")
-    ]
+    os.environ["MOE_OPS_PLAN_AS"] = "80"
+    cuda.describe.cache_clear()
+    target = cuda.describe(torch.device("cuda", 0))
+    defaults = [(cell, cell.plans()) for cell in everything if re.match(r"(qwen3|mixtral)\S* int4 ", cell.name)]
     for name in set(options.names) & set(WITHOUT_HOPPER):
         writer.writerows(measure(target, name, defaults, options.cells))
 

@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="LAYER:FORMAT")
     parser.add_argument("--tokens", nargs="+", type=positive, default=[1, 7, 64, 4096])
-    parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    parser.add_argument("--backend", default="auto", choices=["auto", "triton", "ampere", "hopper"])
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, back end {options.backend}")

@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", default=LAYERS, metavar="LAYER", help="as moe-ops bench takes them")
     parser.add_argument("--tokens", nargs="+", type=positive, default=[4096, 16384])
     parser.add_argument("--depths", nargs="+", type=int, default=[DEEPEST, 1], choices=range(1, DEEPEST + 1))
-    parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    parser.add_argument("--backend", default="auto", choices=["auto", "triton", "ampere", "hopper"])
     parser.add_argument("--chunk-size", type=positive)
     parser.add_argument("--turn", type=positive, default=400, help="milliseconds that one side runs before the other")
     options = parser.parse_args()

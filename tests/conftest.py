@@ -20,7 +20,7 @@ from moe_ops import dispatch  # noqa: E402
 from moe_ops.backends import cpu, plans  # noqa: E402
 from moe_ops.backends.choose import backward_backend, choose_gemm, load  # noqa: E402
 
-GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "hopper")]
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "streaming", "ampere", "hopper")]
 TRITON = GPU_BACKENDS[0] if HAS_GPU else "triton"
 CPU_BACKENDS = [] if cpu.unavailable() else [f"cpu-{isa}" for isa in cpu.library().instruction_sets()]
 
@@ -55,8 +55,8 @@ def pytest_runtest_call():
 
 
 def _backend(name):
-    if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if name in ("ampere", "hopper") and (reason := load(name).unavailable()) and "extension" not in reason:
+        pytest.skip(reason)
     return Backend(name, "cuda" if HAS_GPU and name != "torch" else "cpu")
 
 

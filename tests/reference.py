@@ -30,7 +30,7 @@ ONE_OF_EACH_KIND = ["dense", "int4-g32+zp", "int8-g32", "int8-token", "fp8-b128x
 TOLERANCES = {BF16: 0.025, FP16: 0.004, FP32: 1e-4, torch.float64: 1e-6}
 TOLERANCES_IN_8_BITS = {"fp8": 0.22, "int8": 0.12}
 FP8_SUM_TOLERANCE = 0.008  # Hopper truncates within each 128 products, which it sums in fewer bits than float32 has
-WEIGHT_ONLY_BACKENDS = ("torch", "cpu", "streaming")
+WEIGHT_ONLY_BACKENDS = ("torch", "cpu", "streaming", "ampere")
 FP8_TAIL = 1.5  # in a layer of 64 by 32, exact FP8 arithmetic puts single elements up to 1.4 tolerances off
 
 
@@ -40,7 +40,7 @@ class Backend(NamedTuple):
 
     @property
     def is_cuda_kernel(self):
-        return self.name in ("streaming", "hopper")
+        return self.name in ("streaming", "ampere", "hopper")
 
 
 def random_weight(spec, shape, dtype, generator, parts=1):

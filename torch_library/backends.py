@@ -24,6 +24,7 @@ BACKENDS = {
     "streaming": Backend(
         "cuda:streaming", "cuda", saves_preactivations=False, batch_invariant=False, masked_layout=True, is_tuned=True
     ),
+    "ampere": Backend("cuda:ampere", "cuda", masked_layout=True, is_tuned=True),
     "hopper": Backend("cuda:hopper", "cuda", masked_layout=True, is_tuned=True),
     "triton": Backend("triton", is_tuned=True),
 }

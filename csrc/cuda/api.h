@@ -62,7 +62,7 @@ struct Addend {
 struct GemmEpilogue {
   FittedActivation activation;
   RouterWeight router_weight;
-  char* saved;           // pre-activations by pair, for training (Hopper)
+  char* saved;           // pre-activations by pair, for training (Ampere and Hopper)
   Scales output_scales;  // if the output is quantised for the next GEMM (Hopper)
   bool combines;         // the output is the sum over each token's pairs (GEMV)
   Addend addend;         // of that sum
@@ -198,6 +198,7 @@ void combine(const Combine& combine, const TopK& topk, Stream stream);
 void gemv_gemm(const Gemm& gemm, const TopK& topk, const gemv::Config& config, Stream stream);
 void streaming_gemm(const Gemm& gemm, const TopK& topk, const TileTable& table, const streaming::Config& config,
                     Stream stream);
+void ampere_gemm(const Gemm& gemm, const TileTable& table, const sm80::Config& config, Stream stream);
 void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream);
 void hopper_wgrad(const Wgrad& wgrad, int num_sms, Stream stream);
 

@@ -111,6 +111,7 @@ void launch_gemm(const GemmPlan& plan, Gemm gemm, const Routing& routing, bool f
   switch (plan.kernel) {
     case Kernel::kGemv: return gemv_gemm(gemm, routing.topk, plan.gemv, context.stream);
     case Kernel::kStreaming: return streaming_gemm(gemm, routing.topk, routing.table, plan.streaming, context.stream);
+    case Kernel::kAmpere: return ampere_gemm(gemm, routing.table, plan.ampere, context.stream);
     case Kernel::kHopper: return hopper_gemm(gemm, routing.table, plan.hopper, context.stream);
   }
 }

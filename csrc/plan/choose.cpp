@@ -22,46 +22,58 @@ bool repays_hopper(const Rows& rows, const WeightSpec& first, double later_waves
   return (waves + later_waves) * first.bits() >= tuned.hopper_min_wave_bits;
 }
 
-// The Hopper kernel does not split K, so a small GEMM would leave most SMs idle.
-bool dense_repays_hopper(const GemmProblem& problem, const Target& target) {
+// The Ampere and Hopper kernels do not split K, so a small GEMM would leave most SMs idle.
+bool dense_fills_sms(const GemmProblem& problem, const Target& target) {
   const int tokens = problem.rows.tokens;
   const double tiles = double(ceil_div(tokens, kMinBlockM)) * ceil_div(problem.w.n, kBlockN);
   return tokens > target.tuned.dense_streaming_tokens &&
          tiles > target.tuned.dense_streaming_waves * target.device.num_sms;
 }
 
+// Where Triton reaches tensor cores that are at least twice as fast as the Ampere kernel's.
+Reason why_triton(const WeightSpec& w, const Device& device) {
+  const int first_with_8_bits = w.codes.is_integer ? 80 : 89;
+  if (w.input_scaling != Scaling::kNone && device.capability >= first_with_8_bits)
+    return "Triton multiplies this format in 8 bits";
+  if (!w.is_quantized() && device.capability >= 90 && device.capability < 120)
+    return "Triton uses this GPU's own matrix instructions";
+  return {};
+}
+
 template <class Problem>
-Choice choose_family(const Problem& problem, bool is_worth_hopper, const Target& target) {
+Choice choose_family(const Problem& problem, const WeightSpec& w, bool has_many_rows, const Target& target) {
+  const Family tiled = target.device.has_hopper_kernels ? Family::kHopper : Family::kAmpere;
   const Reason no_streaming = declines(Family::kStreaming, problem, target);
-  const Reason no_hopper = declines(Family::kHopper, problem, target);
-  if (no_streaming && no_hopper) {
-    const bool is_one_cause = no_streaming == no_hopper;
+  if (!no_streaming && !has_many_rows)
+    return {Family::kStreaming, "each expert has few tokens, so reading the weights is all the work"};
+
+  const std::string cause = no_streaming ? "the streaming kernel declines: " + *no_streaming : "there are many tokens";
+  if (const Reason no_tiled = declines(tiled, problem, target))
     return {Family::kTriton,
-            "the CUDA kernels decline: " +
-                (is_one_cause ? *no_hopper : *no_streaming + " (streaming), and " + *no_hopper + " (Hopper)")};
-  }
-  if (no_streaming) return {Family::kHopper, "the streaming kernel declines: " + *no_streaming};
-  if (no_hopper && problem.rows.per_expert > target.tuned.max_streaming_rows)
-    return {Family::kTriton, "each expert has many tokens, and " + *no_hopper};
-  if (no_hopper) return {Family::kStreaming, "each expert has few tokens, so reading the weights is all the work"};
-  if (is_worth_hopper) return {Family::kHopper, "there is enough work to keep its pipeline full"};
-  return {Family::kStreaming, "there is so little work that the Hopper kernel would not repay its start"};
+            no_tiled == no_streaming ? "the CUDA kernels decline: " + *no_tiled : cause + ", and " + *no_tiled};
+  if (const Reason reason = why_triton(w, target.device); reason && tiled == Family::kAmpere)
+    return {Family::kTriton, cause + ", and " + *reason};
+  return {tiled, cause};
+}
+
+bool has_many_rows(const Rows& rows, const WeightSpec& first, double later_waves, bool is_gemv, const Target& target) {
+  if (target.device.has_hopper_kernels) return repays_hopper(rows, first, later_waves, is_gemv, target);
+  return rows.per_expert > target.tuned.max_streaming_rows;
 }
 
 }  // namespace
 
 Choice choose(const GemmProblem& problem, const Target& target) {
-  const bool is_worth_hopper = problem.rows.layout == RowLayout::kDense
-                                   ? dense_repays_hopper(problem, target)
-                                   : repays_hopper(problem.rows, problem.w, 0, false, target);
-  return choose_family(problem, is_worth_hopper, target);
+  const bool is_dense = problem.rows.layout == RowLayout::kDense;
+  const bool is_large =
+      is_dense ? dense_fills_sms(problem, target) : has_many_rows(problem.rows, problem.w, 0, false, target);
+  return choose_family(problem, problem.w, is_large, target);
 }
 
 Choice choose(const ExpertsProblem& problem, const Target& target) {
   const double later_waves = hopper_waves(problem.rows, problem.w2, target.device);
-  const bool is_worth_hopper =
-      repays_hopper(problem.rows, problem.w1, later_waves, prefers_gemv(problem, target), target);
-  return choose_family(problem, is_worth_hopper, target);
+  const bool is_large = has_many_rows(problem.rows, problem.w1, later_waves, prefers_gemv(problem, target), target);
+  return choose_family(problem, problem.w1, is_large, target);
 }
 
 }  // namespace moe::plan

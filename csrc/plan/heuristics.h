@@ -9,7 +9,7 @@ namespace moe::plan {
 struct Heuristics {
   // Which family of kernels. "Rows" are those of an average expert, and a wave is a Hopper tile for each SM.
 
-  // Without the Hopper kernel: past these rows arithmetic counts, and Triton's tiles beat the streaming kernel.
+  // Without the Hopper kernel: past these rows arithmetic counts, and the Ampere kernel beats the streaming one.
   double max_streaming_rows = 24;
   // Past these rows the Hopper kernel repays its start, if the first GEMM fills a wave, and if it does not.
   double hopper_rows_if_full = 2;
@@ -63,6 +63,9 @@ struct Heuristics {
   // M tiles.
   int l2_kept_bytes = 16 << 20;
   int l2_group_bytes = 18 << 20;
+
+  // The Ampere kernel's M tiles that visit every N tile together. A wave is then about square.
+  int ampere_group_m = 8;
 
   // Dense GEMMs.
 

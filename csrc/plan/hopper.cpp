@@ -26,19 +26,6 @@ bool repays_cluster(const GemmProblem& problem, const Heuristics& tuned) {
   return problem.rows.per_expert >= (loop == MainLoop::kBlockwise ? tuned.cluster_rows_blockwise : tuned.cluster_rows);
 }
 
-// The rows are known, so this is the M tile whose waves end first.
-int dense_block_m(const GemmProblem& problem, const Target& target) {
-  auto cost = [&](int block_m) {
-    const int64_t tiles = int64_t(ceil_div(problem.rows.tokens, block_m)) * ceil_div(problem.w.n, kBlockN);
-    const int64_t waves = (tiles - 1) / target.device.num_sms + 1;
-    return waves * (block_m + target.tuned.dense_tile_overhead);
-  };
-  int best = kMinBlockM;
-  for (int block_m = 2 * kMinBlockM; block_m <= kMaxBlockM; block_m *= 2)
-    if (cost(block_m) < cost(best)) best = block_m;
-  return best == kMaxBlockM && repays_cluster(problem, target.tuned) ? 2 * kMaxBlockM : best;
-}
-
 }  // namespace
 
 Scaling hopper_input_scaling(const GemmProblem& problem) {
@@ -49,11 +36,14 @@ Scaling hopper_input_scaling(const GemmProblem& problem) {
   return cuts_blocks || may_overflow ? Scaling::kNone : w.input_scaling;
 }
 
-// The M tile of a table that two GEMMs share. One of twice the largest size is divided by a cluster of two blocks.
+// An M tile of twice the largest size is divided by a cluster of two blocks.
 int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target) {
   const Heuristics& tuned = target.tuned;
   const Rows& rows = first.rows;
-  if (rows.layout == RowLayout::kDense) return dense_block_m(first, target);
+  if (rows.layout == RowLayout::kDense) {
+    const int block_m = dense_block_m(first, target);
+    return block_m == kMaxBlockM && repays_cluster(first, tuned) ? 2 * kMaxBlockM : block_m;
+  }
   if (repays_cluster(first, tuned) && repays_cluster(second, tuned)) return 2 * kMaxBlockM;
   const double popular = std::min<double>(rows.tokens, tuned.popular_factor * rows.per_expert + tuned.popular_margin);
   int block_m = kMinBlockM;

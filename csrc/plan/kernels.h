@@ -12,6 +12,11 @@ gemv::Config configure_gemv(const GemmProblem& problem, const Target& target);
 int streaming_block_m(const Rows& rows, const Heuristics& tuned);
 streaming::Config configure_streaming(const GemmProblem& problem, const TablePlan& table, const Target& target);
 
+// blocks.cpp
+int dense_block_m(const GemmProblem& problem, const Target& target);
+int ampere_block_m(const GemmProblem& problem, const Target& target);
+sm80::Config configure_ampere(const TablePlan& table, const Heuristics& tuned);
+
 // hopper.cpp
 Scaling hopper_input_scaling(const GemmProblem& problem);
 int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target);

@@ -40,8 +40,7 @@ Reason family_problem(Family family, DType dtype, bool batch_invariant, const De
   if (!is_16_bit(dtype)) return std::string("activations are torch.") + (dtype == DType::kFp32 ? "float32" : "float64");
   if (dtype == DType::kBf16 && device.architecture < 80)
     return "the kernels that run here are for Turing, which has no bfloat16 instructions";
-  if (family == Family::kHopper && !device.has_hopper_kernels)
-    return "the GPU is not a Hopper, or the extension was built without sm_90a";
+  if (Reason reason = lacks(family, device)) return reason;
   if (family == Family::kStreaming && batch_invariant) return "the order of its sums depends on the batch";
   return {};
 }
@@ -55,6 +54,13 @@ Reason size_problem(int num_experts, int first, int second, int64_t input_values
 }
 
 }  // namespace
+
+Reason lacks(Family family, const Device& device) {
+  if (family == Family::kHopper && !device.has_hopper_kernels)
+    return device.capability == 90 ? "the extension was built without sm_90a" : "the GPU is not a Hopper";
+  if (family == Family::kAmpere && device.architecture < 80) return "the kernels that run here are for Turing";
+  return {};
+}
 
 Reason weight_problem(const WeightSpec& w) {
   const Reason reason = format_problem(w);

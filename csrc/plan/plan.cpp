@@ -68,12 +68,24 @@ GemmPlan configure(Kernel kernel, const GemmProblem& problem, const TablePlan& t
   switch (kernel) {
     case Kernel::kGemv: plan.gemv = configure_gemv(problem, target); break;
     case Kernel::kStreaming: plan.streaming = configure_streaming(problem, table, target); break;
+    case Kernel::kAmpere: plan.ampere = configure_ampere(table, target.tuned); break;
     case Kernel::kHopper:
       plan.input = plan_hopper_input(problem, target.tuned, workspace);
       plan.hopper = configure_hopper(problem, table, target);
       break;
   }
   return plan;
+}
+
+Kernel kernel_of(Family family, bool prefers_gemv) {
+  if (family == Family::kStreaming) return prefers_gemv ? Kernel::kGemv : Kernel::kStreaming;
+  return family == Family::kAmpere ? Kernel::kAmpere : Kernel::kHopper;
+}
+
+// The M tile of a table that two GEMMs share.
+int block_m_of(Kernel kernel, const GemmProblem& first, const GemmProblem& second, const Target& target) {
+  if (kernel == Kernel::kHopper) return hopper_block_m(first, second, target);
+  return kernel == Kernel::kAmpere ? ampere_block_m(first, target) : streaming_block_m(first.rows, target.tuned);
 }
 
 // The layer's two GEMMs, before any kernel is chosen.
@@ -113,9 +125,8 @@ void overlap_on_hopper(ExpertsPlan& plan) {
 SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target& target, Workspace& workspace) {
   const Rows& rows = problem.rows;
   const bool is_gemv = rows.layout == RowLayout::kDense && rows.tokens <= target.tuned.dense_gemv_tokens;
-  const Kernel kernel = family == Family::kHopper ? Kernel::kHopper : is_gemv ? Kernel::kGemv : Kernel::kStreaming;
-  const int block_m =
-      kernel == Kernel::kHopper ? hopper_block_m(problem, problem, target) : streaming_block_m(rows, target.tuned);
+  const Kernel kernel = kernel_of(family, is_gemv);
+  const int block_m = block_m_of(kernel, problem, problem, target);
   const TablePlan table = plan_table(table_source(rows), rows, problem.w.num_experts, block_m, workspace);
   return {table, configure(kernel, problem, table, target, workspace)};
 }
@@ -123,18 +134,15 @@ SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target
 ExpertsPlan plan_experts(Family family, const ExpertsProblem& problem, const Target& target, Workspace& workspace) {
   const Rows& rows = problem.rows;
   auto [up, down] = gemms_of(problem);
-  Kernel kernel = Kernel::kHopper;
+  const Kernel kernel = kernel_of(family, prefers_gemv(problem, target));
   TableSource source = table_source(rows);
-  int block_m;
+  const int block_m = block_m_of(kernel, up, down, target);
   if (family == Family::kHopper) {
-    block_m = hopper_block_m(up, down, target);
     // This kernel's down GEMM sees no tokens, only the rows that the first has written.
     down.rows.tokens = rows.count();
     down.rows.top_k = 1;
     down.rows.is_sorted = true;
-  } else {
-    kernel = prefers_gemv(problem, target) ? Kernel::kGemv : Kernel::kStreaming;
-    block_m = streaming_block_m(rows, target.tuned);
+  } else if (family == Family::kStreaming) {
     const bool groups_itself = rows.count() <= streaming::kMaxUnsortedPairs && block_m == streaming::kMmaTokens;
     if (source == TableSource::kSort && (kernel == Kernel::kGemv || groups_itself)) source = TableSource::kNone;
     down.combines = kernel == Kernel::kGemv;

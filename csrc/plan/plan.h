@@ -14,6 +14,7 @@
 namespace moe::plan {
 
 struct Device {
+  int capability;    // of the GPU, such as 86
   int architecture;  // of the code that it runs, such as 80, which may be older than the GPU
   int num_sms;
   int shared_bytes;  // the most that a block can have
@@ -96,7 +97,7 @@ struct MoeProblem {
 
 // Choices
 
-enum class Family { kTriton, kStreaming, kHopper };  // the back ends; kStreaming includes the GEMV kernel
+enum class Family { kTriton, kStreaming, kAmpere, kHopper };  // the back ends; kStreaming includes the GEMV kernel
 
 struct Choice {
   Family family;
@@ -108,6 +109,7 @@ using Reason = std::optional<std::string>;
 Reason declines(Family family, const GemmProblem& problem, const Target& target);
 Reason declines(Family family, const ExpertsProblem& problem, const Target& target);
 Reason declines(Family family, const MoeProblem& problem, const Target& target);
+Reason lacks(Family family, const Device& device);  // whatever the call
 Reason weight_problem(const WeightSpec& w);
 
 Choice choose(const GemmProblem& problem, const Target& target);
@@ -157,7 +159,7 @@ struct InputPlan {
   int scale_group_stride;
 };
 
-enum class Kernel { kGemv, kStreaming, kHopper };
+enum class Kernel { kGemv, kStreaming, kAmpere, kHopper };
 
 struct GemmPlan {
   GemmProblem problem;
@@ -165,6 +167,7 @@ struct GemmPlan {
   InputPlan input;
   gemv::Config gemv;  // only the kernel's own is set
   streaming::Config streaming;
+  sm80::Config ampere;
   sm90::Config hopper;
 };
 

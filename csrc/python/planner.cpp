@@ -88,10 +88,12 @@ void bind_enums(py::module_& module) {
   py::enum_<Family>(module, "Family")
       .value("triton", Family::kTriton)
       .value("streaming", Family::kStreaming)
+      .value("ampere", Family::kAmpere)
       .value("hopper", Family::kHopper);
   py::enum_<Kernel>(module, "Kernel")
       .value("gemv", Kernel::kGemv)
       .value("streaming", Kernel::kStreaming)
+      .value("ampere", Kernel::kAmpere)
       .value("hopper", Kernel::kHopper);
   py::enum_<sm90::MainLoop>(module, "MainLoop")
       .value("plain", sm90::MainLoop::kPlain)
@@ -107,12 +109,13 @@ void bind_enums(py::module_& module) {
 
 void bind_target(py::module_& module) {
   py::class_<Device>(module, "Device")
-      .def(py::init<int, int, int, bool>(), py::kw_only(), py::arg("architecture"), py::arg("num_sms"),
-           py::arg("shared_bytes"), py::arg("has_hopper_kernels"))
+      .def(py::init<int, int, int, int, bool>(), py::kw_only(), py::arg("capability"), py::arg("architecture"),
+           py::arg("num_sms"), py::arg("shared_bytes"), py::arg("has_hopper_kernels"))
+      .MOE_FIELD(Device, capability)
       .MOE_FIELD(Device, architecture)
       .MOE_FIELD(Device, num_sms)
       .MOE_FIELD(Device, shared_bytes)
-      .def_readwrite("has_hopper_kernels", &Device::has_hopper_kernels);
+      .MOE_FIELD(Device, has_hopper_kernels);
 
 #define MOE_TUNED(name) def_readwrite(#name, &Heuristics::name)
   py::class_<Heuristics>(module, "Heuristics")
@@ -145,6 +148,7 @@ void bind_target(py::module_& module) {
       .MOE_TUNED(permute_min_rows)
       .MOE_TUNED(l2_kept_bytes)
       .MOE_TUNED(l2_group_bytes)
+      .MOE_TUNED(ampere_group_m)
       .MOE_TUNED(dense_gemv_tokens)
       .MOE_TUNED(dense_warps_per_sm)
       .MOE_TUNED(dense_streaming_tokens)
@@ -170,6 +174,9 @@ void bind_configs(py::module_& module) {
       .MOE_FIELD(streaming::Config, blocks_n)
       .MOE_FIELD(streaming::Config, unsorted_blocks)
       .MOE_FIELD(streaming::Config, staged_k_tiles);
+  py::class_<sm80::Config>(module, "AmpereConfig")
+      .MOE_FIELD(sm80::Config, block_m)
+      .MOE_FIELD(sm80::Config, max_group_m);
   py::class_<sm90::Config>(module, "HopperConfig")
       .MOE_FIELD(sm90::Config, main_loop)
       .MOE_FIELD(sm90::Config, num_blocks)
@@ -193,6 +200,7 @@ void bind_configs(py::module_& module) {
       .MOE_FIELD(GemmPlan, input)
       .MOE_FIELD(GemmPlan, gemv)
       .MOE_FIELD(GemmPlan, streaming)
+      .MOE_FIELD(GemmPlan, ampere)
       .MOE_FIELD(GemmPlan, hopper);
 }
 
@@ -220,6 +228,7 @@ PYBIND11_MODULE(_C, module) {
   bind_enums(module);
   bind_target(module);
   bind_configs(module);
+  module.def("lacks", &lacks);
   module.def("weight_problem", [](py::handle weight, int k) { return weight_problem(read_weight_spec(weight, k)); });
 
   py::class_<GemmProblem>(module, "GemmProblem").def(py::init(&read_gemm));

@@ -80,7 +80,7 @@ def test_the_first_inference_call_on_a_gpu_lays_weights_out(load, device, tmp_pa
         w1, w2 = (weight.detach().mT for weight in stacks(model)[:2])
         ids = torch.tensor([[0, 1]], device=device)
         choice = moe_ops.explain(w1.new_ones(1, 64), w1, w2, ids.float(), ids, "swigluoai")
-        assert choice.backend in ("streaming", "hopper"), choice
+        assert choice.backend in ("streaming", "ampere", "hopper"), choice
 
 
 def one_step(prepare, device="cpu", order=torch.Tensor.contiguous):

@@ -58,7 +58,7 @@ def test_moe_without_tokens(device):
 def test_explain_names_the_back_end_that_runs(device, tokens):
     case = make_case(Backend("auto", device), "int4-g32+zp", tokens=tokens)
     choice = moe_ops.explain(*case.arguments)
-    assert choice.backend in (["cpu"] if device == "cpu" else ["triton", "streaming", "hopper"])
+    assert choice.backend in (["cpu"] if device == "cpu" else ["triton", "streaming", "ampere", "hopper"])
     assert choice.reason in str(choice)
     assert_same_bits(case.run(), case.replace(backend=Backend(choice.backend, device)).run())
 

@@ -118,7 +118,7 @@ def test_an_unknown_option():
         make_case(CPU).run(use_fp8_w8a8=True)
 
 
-@pytest.mark.parametrize("name", ["streaming", "hopper"])
+@pytest.mark.parametrize("name", ["streaming", "ampere", "hopper"])
 def test_cuda_kernels_decline_cpu_tensors(name):
     with pytest.raises(ValueError, match="declines"):
         make_case(Backend(name, "cpu")).run()

@@ -11,25 +11,25 @@ from moe_ops import _C
 from moe_ops.contract import bind_batched, bind_experts, bind_grouped_mm, bind_linear, parse_format
 from moe_ops.functional import unwrap
 
-# Architecture of the code, SMs, and KiB of shared memory for a block.
+# Compute capability, SMs, and KiB of shared memory for a block.
 DEVICES = {
     "T4": (75, 40, 64),
     "A100": (80, 108, 163),
-    "RTX 3090": (80, 82, 99),
-    "RTX 4090": (80, 128, 99),
-    "RTX 5090": (80, 170, 99),
-    "B200": (80, 148, 227),
+    "RTX 3090": (86, 82, 99),
+    "RTX 4090": (89, 128, 99),
+    "RTX 5090": (120, 170, 99),
+    "B200": (100, 148, 227),
     "H100": (90, 132, 227),
     "H100 slice": (90, 14, 227),
 }
 FORMATS = ["dense", "int4-g128", "int4-g32", "int8-g128", "int8-token", "fp8", "fp8-token", "fp8-b128x128-group"]
-STREAMING, HOPPER = _C.Family.streaming, _C.Family.hopper
+STREAMING, AMPERE, HOPPER = _C.Family.streaming, _C.Family.ampere, _C.Family.hopper
 
 
 def target_of(name):
-    architecture, num_sms, kibibytes = DEVICES[name]
-    limits = {"architecture": architecture, "num_sms": num_sms, "shared_bytes": kibibytes << 10}
-    return _C.Target(_C.Device(**limits, has_hopper_kernels=architecture == 90))
+    capability, num_sms, kibibytes = DEVICES[name]
+    limits = {"capability": capability, "architecture": capability, "num_sms": num_sms, "shared_bytes": kibibytes << 10}
+    return _C.Target(_C.Device(**limits, has_hopper_kernels=capability == 90))
 
 
 def empty(*shape, dtype=torch.float16):
@@ -75,6 +75,10 @@ def check_gemm(plan, table, target, format, n, k, rows, pairs_in_block):
         assert config.staged_k_tiles >= min(table.block_m, rows), "a K tile of every token must fit"
         assert 1 <= config.blocks_n <= n // 16, "each block must have an N tile"
         assert config.unsorted_blocks == 0 or table.max_tiles <= config.unsorted_blocks < 2**20
+    elif plan.kernel == _C.Kernel.ampere:
+        assert device.shared_bytes >= 99 << 10
+        assert 16 <= plan.ampere.block_m == table.block_m <= 128
+        assert not plan.input.has_kernel
     else:
         config = plan.hopper
         assert config.block_m * config.cluster_size == table.block_m
@@ -90,7 +94,7 @@ def drawn_layers(rng):
 
 
 def families_of(target):
-    return [STREAMING, HOPPER] if target.device.has_hopper_kernels else [STREAMING]
+    return [family for family in (STREAMING, AMPERE, HOPPER) if not _C.lacks(family, target.device)]
 
 
 def test_the_plans_of_experts_fit_each_device():
@@ -106,7 +110,7 @@ def test_the_plans_of_experts_fit_each_device():
                 assert plan.up.hopper.counts_tiles == (plan.down.hopper.awaited_n_tiles > 0)
                 assert plan.workspace_bytes <= tokens * top_k * (5 * hidden + 4 * inner + 64) + 256 * (experts + 16)
                 kernels.add(plan.up.kernel.name)
-    assert kernels == {"gemv", "streaming", "hopper"}
+    assert kernels == {"gemv", "streaming", "ampere", "hopper"}
 
 
 def test_the_plans_of_linears_fit_each_device():
@@ -123,7 +127,7 @@ def test_the_plans_of_linears_fit_each_device():
                 assert plan.table.source == _C.TableSource.none
                 assert plan.table.max_tiles == math.ceil(tokens / plan.table.block_m)
                 kernels.add(plan.gemm.kernel.name)
-    assert kernels == {"gemv", "streaming", "hopper"}
+    assert kernels == {"gemv", "streaming", "ampere", "hopper"}
 
 
 @pytest.mark.parametrize(("inner", "loop", "cluster_size"), [(2080, "dequant", 1), (2112, "blockwise", 2)])
@@ -137,12 +141,12 @@ def test_block_fp8_runs_in_clusters_only_with_a_main_loop_that_shares(inner, loo
 def test_more_tokens_move_from_the_streaming_kernels_to_the_tiled_ones(device):
     problem, target = layer("int4-g128", 128, 2048, 768), target_of(device)
     chosen = [_C.choose(problem(2**power, 8), target)[0].name for power in range(14)]
-    large = "hopper" if device.startswith("H100") else "triton"
+    large = "hopper" if device.startswith("H100") else "triton" if device == "T4" else "ampere"
     assert chosen == ["streaming"] * chosen.index(large) + [large] * chosen.count(large)
     assert chosen[0] == "streaming"
 
 
-@pytest.mark.parametrize(("device", "wanted"), [("H100", "hopper"), ("A100", "triton")])
+@pytest.mark.parametrize(("device", "wanted"), [("H100", "hopper"), ("A100", "ampere"), ("T4", "triton")])
 def test_gradients_and_invariance_keep_off_the_streaming_kernels(device, wanted):
     family, reason = _C.choose(layer("int4-g128", 8, 256, 128)(1, 2, saves=True), target_of(device))
     assert family.name == wanted
@@ -150,6 +154,20 @@ def test_gradients_and_invariance_keep_off_the_streaming_kernels(device, wanted)
     family, reason = _C.choose(layer("int4-g128", 8, 256, 128, batch_invariant=True)(1, 2), target_of(device))
     assert family.name == wanted
     assert "depends on the batch" in reason
+
+
+@pytest.mark.parametrize(
+    ("device", "format", "wanted"),
+    [
+        ("A100", "fp8-b128x128-group", "ampere"),
+        ("RTX 4090", "fp8-b128x128-group", "triton"),
+        ("A100", "int8-token", "triton"),
+        ("RTX 5090", "dense", "ampere"),
+        ("B200", "dense", "triton"),
+    ],
+)
+def test_triton_serves_many_tokens_only_on_faster_tensor_cores(device, format, wanted):
+    assert _C.choose(layer(format, 8, 256, 128)(4096, 2), target_of(device))[0].name == wanted
 
 
 def test_a_declined_call_gets_no_plan():

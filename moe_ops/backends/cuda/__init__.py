@@ -4,6 +4,7 @@ from .extension import describe
 from .families import Family, choose, choose_gemm
 
 streaming = Family("streaming")
+ampere = Family("ampere")
 hopper = Family("hopper")
 
-__all__ = ["choose", "choose_gemm", "describe", "hopper", "streaming"]
+__all__ = ["ampere", "choose", "choose_gemm", "describe", "hopper", "streaming"]

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..planning import limits_to_plan_for
+
 _PACKAGE = __name__.rsplit(".", 3)[0]
 
 Target = Any  # `_C.Target`: a device's limits, and the planner's tuned numbers
@@ -48,11 +50,13 @@ def describe(device: torch.device) -> Target | str:
         except RuntimeError as error:
             reason = f"the CUDA extension does not run on {gpu.name}: {error}"
         else:
+            capability, shared_bytes = limits_to_plan_for(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
             limits = library().Device(
-                architecture=architecture,
+                capability=capability,
+                architecture=min(architecture, capability),
                 num_sms=gpu.multi_processor_count,
-                shared_bytes=gpu.shared_memory_per_block_optin,
-                has_hopper_kernels=(gpu.major, gpu.minor) == (9, 0) and library().has_hopper_kernels,
+                shared_bytes=shared_bytes,
+                has_hopper_kernels=capability == 90 and library().has_hopper_kernels,
             )
             return library().Target(limits)
     _warn(reason)
@@ -60,11 +64,8 @@ def describe(device: torch.device) -> Target | str:
 
 
 def lacks_hopper_kernels(device: torch.device) -> str | None:
-    if isinstance(target := describe(device), str):
-        return target
-    if target.device.has_hopper_kernels:
-        return None
-    return "the GPU is not a Hopper" if library().has_hopper_kernels else "the extension was built without sm_90a"
+    target = describe(device)
+    return target if isinstance(target, str) else library().lacks(library().Family.hopper, target.device)
 
 
 @functools.cache

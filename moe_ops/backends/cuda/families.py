@@ -1,4 +1,4 @@
-"""The back-end interface over the planner, which is the same for both families of CUDA kernels."""
+"""The back-end interface over the planner, which is the same for all families of CUDA kernels."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 from ...contract import ExpertsCall, GemmCall, MoeCall
 from . import launch
-from .extension import describe, lacks_hopper_kernels, library, why_missing
+from .extension import describe, library, why_missing
 from .launch import Plan
 
 
@@ -36,7 +36,7 @@ class Family:
         device = torch.device("cuda", torch.cuda.current_device())
         if isinstance(target := describe(device), str):
             return target
-        return lacks_hopper_kernels(device) if self._family() == library().Family.hopper else None
+        return library().lacks(self._family(), target.device)
 
     def declines(self, call: ExpertsCall) -> str | None:
         return self._declines(call.hidden_states.device, "ExpertsProblem", call)

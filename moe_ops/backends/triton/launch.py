@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ..planning import limits_to_plan_for
 from .tiles import Device
 
 
@@ -22,7 +23,8 @@ def describe_device(device: torch.device) -> Device:
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device(properties.name, 0, properties.shared_memory_per_block)
-    return Device(properties.name, 10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+    capability = 10 * properties.major + properties.minor
+    return Device(properties.name, *limits_to_plan_for(capability, properties.shared_memory_per_block_optin))
 
 
 def dense(tensor: Any) -> Any:
