@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from ..checkpoints.compressing import Projection, Scheme, choose_schemes, compress
+from ..checkpoints.settings import first
 from ..checkpoints.writing import host_copy
 from ..functional import AnyWeight
 from ..quant import QuantizedWeight
@@ -96,7 +97,7 @@ class Compressor:
     ) -> dict[str, Tensor]:
         tensors = {key: host_copy(tensor) for key, tensor in compress(name, weight, expert, rows, scheme).items()}
         # compressed-tensors dequantises in the scales' dtype, which would round a float32 model's weights once more.
-        if scheme.format.is_integer and self._config.get("dtype") == "float32":
+        if scheme.format.is_integer and first(self._config, "dtype", "torch_dtype") == "float32":
             tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"].float()
         return tensors
 

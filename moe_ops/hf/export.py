@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -110,7 +111,9 @@ def _write_side_files(writer: FolderWriter, model: Any, tokenizer: Any) -> None:
         origin = {"source": model.name_or_path, "revision": getattr(model.config, "_commit_hash", None)}
         try:
             writer.copy_side_files(**getattr(model, "_origin", origin))
-        except (OSError, ValueError) as error:
-            raise OSError(f"cannot copy the tokenizer from {model.name_or_path}: pass tokenizer=. {error}") from error
+        except (OSError, ValueError) as error:  # the weights may exist nowhere else by now, and a tokenizer does
+            warnings.warn(
+                f"the export has no tokenizer, since {model.name_or_path} is out of reach: {error}", stacklevel=4
+            )
     if model.can_generate():
         model.generation_config.to_json_file(writer.path / "generation_config.json")

@@ -1,6 +1,7 @@
 """`hf.export`, read back by moe_ops, by compressed-tensors, and by transformers in a process of its own."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -216,6 +217,16 @@ def test_tokenizer_and_generation_files_go_along_and_other_files_stay(tmp_path):
     assert index == {key: path.name for path in folder.glob("*.safetensors") for key in load_file(path)}
     with pytest.raises(FileExistsError, match="nothing is overwritten"):
         moe_ops.hf.export(model, source)
+
+
+def test_a_model_outlives_its_source(tmp_path):
+    tiny.qwen3().save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "source", quantization_config=moe_ops.hf.MoeOpsConfig("int4-sym")
+    )
+    shutil.rmtree(tmp_path / "source")
+    with pytest.warns(UserWarning, match="no tokenizer"):
+        assert_exports_whole(model, tmp_path / "folder")
 
 
 def act_order(w):
