@@ -17,7 +17,7 @@ def read(stored: Stored) -> Linear:
     stored.setting("data_type", ("int",))
     group_size = stored.size("group_size", settings.get("group_size", 128))
 
-    codes = stored.codes("qweight", (torch.int32,), 4, is_transposed=True)._replace(axis=0, is_shuffled=True)
+    codes = stored.codes("qweight", (torch.int32,), 4, is_transposed=True)._replace(axis=0)
     rows, columns = codes.shape
     groups = count_groups(columns, group_size)
     scale = stored.get("scales", shape=(groups, rows)).mT

@@ -19,9 +19,9 @@ from .readers import check_method, make_entry, read_linear
 from .settings import first
 from .stack import Index, Part, common_format, share_a_format, stack
 
-# Stored bytes of one projection in a batch. Unpacking takes about eight times that: on a GPU it bounds the memory
-# while launches stay few, and on the CPU it stays near the cache.
-_GPU_BATCH_BYTES = 32 << 20
+# Stored bytes of one projection in a batch. Repacking takes a few times that: on a GPU it bounds the memory while
+# launches stay few, and on the CPU it stays near the cache.
+_GPU_BATCH_BYTES = 64 << 20
 _CPU_BATCH_BYTES = 1 << 20
 
 

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..contract import FLOATS, Format
+from ..quant.layout import pack_codes
 from .files import Checkpoint
+from .repacking import repack_inputs, repack_rows
 from .settings import Settings, first, unknown_setting
 
 Device = torch.device | str
@@ -50,8 +52,7 @@ class Codes(NamedTuple):
     words: Sequence[Tensor]  # one matrix for each linear of the batch
     bits: int = 0  # of a field, which is unsigned; 0 where each element is one value
     is_transposed: bool = False  # the matrices are [K, N]
-    axis: int = 1  # the fields of a word are neighbouring inputs, or with 0, neighbouring rows
-    is_shuffled: bool = False
+    axis: int = 1  # a word's fields are neighbouring inputs, or with 0, neighbouring rows in AWQ's shuffled order
 
     @property
     def per_word(self) -> int:
@@ -64,6 +65,22 @@ class Codes(NamedTuple):
         return (rows, columns * self.per_word) if self.axis else (rows * self.per_word, columns)
 
     def read(self, rows: range, columns: range, device: Device) -> Tensor:
+        """One value for each weight, [B, rows, columns]."""
+        words, kept = self._read_words(rows, columns, device)
+        fields = (unpack(words, self.bits, is_shuffled=self.axis == 0) if self.bits else words)[..., kept]
+        return fields if self.axis else fields.mT
+
+    def read_packed(self, rows: range, columns: range, device: Device) -> Tensor:
+        """4-bit codes in our layout. Whole runs of 32 inputs get there several times faster, as words."""
+        if not self.bits or columns.start % 32 or len(columns) % 32:
+            return pack_codes(self.read(rows, columns, device))
+        words, kept = self._read_words(rows, columns, device)
+        if self.axis == 0:
+            return repack_rows(words)[:, kept]
+        return repack_inputs(words if words.dtype == torch.int32 else words.contiguous().view(torch.int32))
+
+    def _read_words(self, rows: range, columns: range, device: Device) -> tuple[Tensor, slice]:
+        """A copy of the words that hold a window, with the packed axis last, and the window's part of their fields."""
         wanted = columns if self.axis else rows
         first_word, skipped = divmod(wanted.start, self.per_word)
         window = [slice(rows.start, rows.stop), slice(columns.start, columns.stop)]
@@ -73,11 +90,7 @@ class Codes(NamedTuple):
         else:
             index = tuple(reversed(window) if self.is_transposed else window)
             words = gather([matrix[index] for matrix in self.words], device)
-        if self.is_transposed == bool(self.axis):  # bring the packed axis last
-            words = words.mT
-        fields = unpack(words, self.bits, self.is_shuffled) if self.bits else words
-        fields = fields[..., skipped : skipped + len(wanted)]
-        return fields if self.axis else fields.mT
+        return words.mT if self.is_transposed == bool(self.axis) else words, slice(skipped, skipped + len(wanted))
 
 
 class Linear(NamedTuple):

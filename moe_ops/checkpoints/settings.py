@@ -18,7 +18,8 @@ _SPELLINGS = {
 _HARMLESS = re.compile(
     r"""quant_method | _.*
     # who wrote it
-    | meta | producer | provider | (\w+_)?version | model_name_or_path | model_file_base_name | name | comment
+    | meta | producer | provider | (\w+_)?version | model_name_or_path | model_file_base_name | name
+    | comments? | notes? | remarks? | description
     | global_compression_ratio | quantization_status
     # which modules are quantised: their tensors say so too
     | ignore | ignored_layers | ignore_layers | exclude_modules | modules_to_(not_)?convert | lm_head

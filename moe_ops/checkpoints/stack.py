@@ -127,7 +127,8 @@ def _cut(part: Part, columns: range, format: Format, starts: Tensor, device: Dev
     inputs = _inputs(linear, columns)
     row_window = rows if isinstance(rows, range) else range(linear.shape[0])
     column_window = inputs if isinstance(inputs, range) else range(linear.shape[1])
-    values = linear.codes.read(row_window, column_window, device)
+    stays_packed = format.is_packed and isinstance(inputs, range)
+    values = (linear.codes.read_packed if stays_packed else linear.codes.read)(row_window, column_window, device)
     if isinstance(rows, Tensor):
         values = _take(values, rows)
     if isinstance(inputs, Tensor):
@@ -146,7 +147,7 @@ def _cut(part: Part, columns: range, format: Format, starts: Tensor, device: Dev
         if linear.format.bits < format.bits:
             values = values.to(torch.int8) - linear.format.zero_point
             tensors["zp"] = tensors["zp"] - linear.format.zero_point
-    return tensors | {"values": pack_codes(values) if format.is_packed else values}
+    return tensors | {"values": pack_codes(values) if format.is_packed and not stays_packed else values}
 
 
 def _take(tensor: Tensor, rows: Index) -> Tensor:
