@@ -12,6 +12,8 @@ from .backends.plan_cache import cached_plan, forget_plans  # noqa: F401 (tuning
 from .backends.plans import Plan
 from .contract import CachedCall, ExpertsCall, GemmCall, MoeCall
 
+_MOE_OPTIONS = 15  # where the tensors end among the arguments of fused_moe
+
 
 def _new_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype is dtype and x.is_contiguous():  # each keyword costs a microsecond
@@ -118,13 +120,14 @@ def _cached_experts(x: Tensor, w1: list[Tensor], w2: list[Tensor], *tensors: Any
     torch._C._increment_version((*cache, call.table, call.counters, call.out))
 
 
-def _fused_moe(x: Tensor, router: Tensor, *tensors: Any, **options: Any) -> tuple[Tensor, ...]:
-    call = contract.bind_moe(x, router, *tensors, **options)
-    w1, w2, shared_w1, shared_w2, *optional = tensors
+def _fused_moe(*arguments: Any) -> tuple[Tensor, ...]:
+    call = contract.bind_moe(*arguments)
+    x, router, w1, w2, shared_w1, shared_w2, top_k = arguments[:7]
     shared_w1 = shared_w1 or ()  # AOTInductor passes None for an empty list
     shared_w2 = shared_w2 or ()
-    form = len(w1), len(w2), len(shared_w1), len(shared_w2)
-    plan = cached_plan(_plan_moe, call, (x, *w1, *w2, *shared_w1, *shared_w2, router, *optional), options, form)
+    tensors = x, *w1, *w2, *shared_w1, *shared_w2, router, *arguments[7:_MOE_OPTIONS]
+    form = len(w1), len(w2), len(shared_w1), len(shared_w2), top_k, arguments[_MOE_OPTIONS:]
+    plan = cached_plan(_plan_moe, call, tensors, {}, form)
     experts = call.experts
     rows = experts.hidden_states
     out = _new_like(x, experts.dtype)

@@ -145,7 +145,7 @@ def fused_moe(
         as_list("w2", w2, options),
         [] if shared_w1 is None else as_list("shared_w1", shared_w1, options),
         [] if shared_w2 is None else as_list("shared_w2", shared_w2, options),
-        top_k=top_k,
+        top_k,
         **options,
     )
     return MoeOutput(*results)

@@ -177,7 +177,7 @@ class MoE(nn.Module):
     def _run_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
         """It calls the operator itself, and with few keywords, since each one costs half a microsecond twice."""
         router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
-        options = {"top_k": self.top_k, **self.routing, **experts.call_options()}
+        options = {**self.routing, **experts.call_options()}
         if self.logits_dtype is not None:
             options["logits_dtype"] = self.logits_dtype
         suit_chunks_to_training(hidden_states, options)
@@ -202,6 +202,7 @@ class MoE(nn.Module):
             as_list("w2", held(experts, "w2"), options),
             shared_w1,
             shared_w2,
+            self.top_k,
             held(self, "shared_gate"),
             held(self, "bias"),
             router_bias,

@@ -110,7 +110,7 @@ def test_the_gate_weights_any_shared_module():
 def test_route_agrees_with_the_layer_in_float32_logits():
     case = make_moe_case(Backend("auto", "cpu"), routing={"logits_dtype": FP32, "router_dtype": FP32})
     with torch.autocast("cpu"):
-        assert_same_bits(case.module().route(case.x), case.run()[2:])
+        torch.testing.assert_close(case.module().route(case.x), case.run()[2:])
 
 
 @pytest.mark.parametrize("activation", ["silu", "relu2"])

@@ -51,9 +51,9 @@ def test_opcheck_whole_layers(device, needs_gradients):
     case = make_moe_case(Backend("auto", device), "int4-g32+zp", shared={"format": "dense"}, gated=True)
     x, options = case.x[None].requires_grad_(needs_gradients), {}
     weights = as_list("w1", case.routed.w1, options), as_list("w2", case.routed.w2, options)
-    shared = [case.shared.w1], [case.shared.w2], case.options["shared_gate"]
+    shared = [case.shared.w1], [case.shared.w2], 2, case.options["shared_gate"]
     with torch.enable_grad():
-        opcheck(ops.fused_moe.default, (x, case.router, *weights, *shared), {"top_k": 2, **options})
+        opcheck(ops.fused_moe.default, (x, case.router, *weights, *shared), options)
         opcheck(ops.linear.default, (x, [t[:1] for t in weights[0]], case.x[0]), {"weight_format": "int4-g32"})
 
 

@@ -21,11 +21,12 @@ from .fused_experts import CHUNK_SIZE, call_fused_experts, check_expert_weights,
 from .linear import dense_linear
 from .route import check_routing, new_picks
 
+# No option is keyword-only: the dispatcher would hand those over under new strings, which Python matches slowly.
 _SCHEMA = f"""fused_moe(Tensor hidden_states, Tensor router, Tensor[] w1, Tensor[] w2,
-    Tensor[] shared_w1, Tensor[] shared_w2, Tensor? shared_gate=None, Tensor? selection_bias=None,
+    Tensor[] shared_w1, Tensor[] shared_w2, int top_k, Tensor? shared_gate=None, Tensor? selection_bias=None,
     Tensor? router_bias=None, Tensor? expert_map=None, Tensor? w1_bias=None, Tensor? w2_bias=None,
-    Tensor? shared_w1_bias=None, Tensor? shared_w2_bias=None, *,
-    int top_k, str scoring='softmax', bool renormalize=True, int num_groups=1, int top_groups=1, float scale=1.0,
+    Tensor? shared_w1_bias=None, Tensor? shared_w2_bias=None,
+    str scoring='softmax', bool renormalize=True, int num_groups=1, int top_groups=1, float scale=1.0,
     ScalarType? logits_dtype=None, str w1_format='dense', str w2_format='dense', str activation='silu',
     bool? interleaved=None, float swiglu_alpha={SWIGLU_ALPHA}, float swiglu_limit={SWIGLU_LIMIT},
     bool apply_router_weight_on_input=False, str shared_w1_format='dense', str shared_w2_format='dense',
@@ -41,6 +42,7 @@ def bind_moe(
     w2: list[Tensor],
     shared_w1: list[Tensor],
     shared_w2: list[Tensor],
+    top_k: int,
     shared_gate: Tensor | None = None,
     selection_bias: Tensor | None = None,
     router_bias: Tensor | None = None,
@@ -49,8 +51,6 @@ def bind_moe(
     w2_bias: Tensor | None = None,
     shared_w1_bias: Tensor | None = None,
     shared_w2_bias: Tensor | None = None,
-    *,
-    top_k: int,
     scoring: str = "softmax",
     renormalize: bool = True,
     num_groups: int = 1,
@@ -149,15 +149,15 @@ def route_shared(x: Tensor, gate: Tensor | None, batch_invariant: bool) -> tuple
     return operators.route.default(logits, 1, scoring="sigmoid", renormalize=False)
 
 
-def _fake(hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
-    check_moe(call := bind_moe(hidden_states, *arguments, **options))
+def _fake(hidden_states: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    check_moe(call := bind_moe(hidden_states, *arguments))
     experts = call.experts
     logits = hidden_states.new_empty(experts.num_tokens, experts.known_experts, dtype=call.logits_dtype)
     return hidden_states.new_empty(hidden_states.shape), logits, experts.topk_weights, experts.topk_ids
 
 
-def _differentiable(hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, ...]:
-    check_moe(call := bind_moe(hidden_states, *arguments, **options))
+def _differentiable(hidden_states: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    check_moe(call := bind_moe(hidden_states, *arguments))
     x, is_invariant = call.experts.hidden_states, call.experts.batch_invariant
     logits = dense_linear(x, call.router, call.router_bias, call.logits_dtype, is_invariant)
     weights, ids = operators.route.default(logits, bias=call.selection_bias, **call.routing._asdict())
@@ -167,17 +167,17 @@ def _differentiable(hidden_states: Tensor, *arguments: Any, **options: Any) -> t
     return out.view(hidden_states.shape), logits, weights, ids
 
 
-def _cast(
-    dtype: torch.dtype, x: Tensor, router: Tensor, *tensors: Any, logits_dtype: torch.dtype | None = None, **_: Any
-) -> tuple[Any, ...]:
-    """The four weights and the shared gate come first in `tensors`."""
-    if logits_dtype != torch.float32:
-        (router,) = lower_precision(dtype, router)
-    return *lower_precision(dtype, x), router, *lower_precision(dtype, *tensors[:5]), *tensors[5:]
+def _cast(dtype: torch.dtype, *arguments: Any) -> tuple[Any, ...]:
+    names = (argument.name for argument in operators.fused_moe.default._schema.arguments)
+    given = dict(zip(names, arguments, strict=False))
+    operands = ["hidden_states", "w1", "w2", "shared_w1", "shared_w2", "shared_gate"]
+    if given.get("logits_dtype") != torch.float32:
+        operands.append("router")
+    return tuple(lower_precision(dtype, value)[0] if name in operands else value for name, value in given.items())
 
 
-def _flops(*arguments: Any, **options: Any) -> int:
-    call = bind_moe(*arguments, **options)
+def _flops(*arguments: Any) -> int:
+    call = bind_moe(*arguments)
     experts = call.experts
     scored = experts.known_experts + (call.shared_gate is not None)
     total = 2 * experts.num_tokens * experts.hidden_size * scored + count_flops(experts)
