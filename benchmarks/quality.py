@@ -13,10 +13,9 @@ import transformers
 
 from moe_ops import hf, quantize
 from moe_ops.cli.demo import MODEL
-from moe_ops.contract import parse_format
 from moe_ops.hf.forward import projections
 from moe_ops.hf.layout import find_experts
-from moe_ops.quant.rounding import SYMMETRIC
+from moe_ops.quant.rounding import named_format
 
 FORMATS = ["int8", "fp8", "int4-g32", "int4", "int4-sym", "nvfp4", "mxfp4"]
 
@@ -62,7 +61,7 @@ def main() -> None:
     print("| Format | Search | Of bf16's bytes | KL divergence | Same top token | Seconds to quantise |")
     print("|---|---|--:|--:|--:|--:|")
     for format in options.formats:
-        can_search = parse_format(format.removesuffix(SYMMETRIC)).bits == 4
+        can_search = named_format(format).bits == 4
         for search in (True, False) if can_search else (False,):
             began = time.process_time()
             packed = {place: quantize(weight, format, search=search) for place, weight in weights.items()}

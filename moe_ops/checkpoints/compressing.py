@@ -157,7 +157,7 @@ def _compress_fp4(
     if not _is_uniform(global_scale):
         raise ValueError(
             f"{name} has rows with global scales of their own, and compressed-tensors' NVFP4 has one for a linear: "
-            "quantise it with per_tensor=True, or with `moe-ops quantize`"
+            "quantise it with per_tensor=True"
         )
     divisor = global_scale[:1].reciprocal()
     if not divisor.isfinite().all():

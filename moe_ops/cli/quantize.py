@@ -13,9 +13,8 @@ from tqdm import tqdm
 from .. import quant
 from ..checkpoints import Checkpoint, Layer, find_layers
 from ..checkpoints.writing import by_block, new_folder
-from ..contract import parse_format
 from ..hf.compressor import Compressor
-from ..quant.rounding import SYMMETRIC, has_free_global_scale
+from ..quant.rounding import has_free_global_scale, named_format
 
 
 def quantize(
@@ -60,7 +59,7 @@ def quantize(
 
 def _needs_one_scale(name: str) -> bool:
     """Whether checkpoints of this format hold a scale for each linear, where `quantize` may give one to each row."""
-    format = parse_format(name.removesuffix(SYMMETRIC), "--format")
+    format = named_format(name)
     if format.activations == "static":
         raise ValueError(f"{name} needs calibration data for its activation scales: use fp8 or fp8-token")
     return has_free_global_scale(format) or (format.activations == "tensor" and not format.group_size)

@@ -21,6 +21,7 @@ from .. import quant
 from ..checkpoints import Layer, OtherLinear
 from ..checkpoints.layer import Weights
 from ..quant import QuantizedWeight
+from ..quant.rounding import has_free_global_scale, named_format
 from ..quant.slicing import AnyWeight, join_experts
 from .layout import projections
 from .linear import PackedLinear
@@ -113,9 +114,10 @@ class ExpertsVacancy(Vacancy):
     def _read_rounded(self, ids: Sequence[int], device: torch.device | str) -> Weights:
         weights: Any = self._read(ids, device)
         assert self._quantize is not None
-        return weights._replace(
-            w1=quant.quantize(weights.w1, self._quantize), w2=quant.quantize(weights.w2, self._quantize)
-        )
+        # Trained models have dead rows. With global scales of their own, those could not be exported.
+        per_tensor = has_free_global_scale(named_format(self._quantize))
+        w1, w2 = (quant.quantize(weight, self._quantize, per_tensor=per_tensor) for weight in weights[:2])
+        return weights._replace(w1=w1, w2=w2)
 
     def _measure(self) -> int:
         weights = self._read([0], "cpu") if self._quantize is None else self._read_rounded([0], "meta")

@@ -88,6 +88,11 @@ def _choose_format(name: str, group_size: int | None, per_tensor: bool) -> Forma
     return parse_format(f"fp8-b{group_size}x{group_size}-group" if format.is_fp8 else f"{name}-g{group_size}")
 
 
+def named_format(name: str) -> Format:
+    """The format that `quantize` gives for a name alone."""
+    return _choose_format(name.removesuffix(SYMMETRIC), None, False)
+
+
 def has_free_global_scale(format: Format) -> bool:
     """Whether the global scale is a number of its own, and not a power of two taken out of the groups' exponents."""
     return format.is_fp4 and not format.has_exponent_scales

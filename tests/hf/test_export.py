@@ -61,6 +61,8 @@ def load(tmp_path_factory):
             for key, parameter in model.named_parameters():
                 if key.endswith("proj_bias"):
                     parameter.data.normal_(std=0.1)
+                if key.endswith("experts.down_proj"):
+                    parameter.data[0, 0] *= 1e-30  # Granite has such dead rows
             model.save_pretrained(root / name)
         return moe_ops.hf.from_pretrained(root / name, quantize=format)
 
