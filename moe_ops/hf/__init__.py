@@ -3,7 +3,7 @@
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .export import export
+from .exporting import export
 from .forward import NAME, experts_forward
 from .generation import capture
 from .layout import lay_out
