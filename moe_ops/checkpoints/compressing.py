@@ -31,7 +31,7 @@ class Scheme(NamedTuple):
     def config_group(self, targets: list[str]) -> dict[str, Any]:
         format = self.format
         codes = {"num_bits": format.bits, "type": "int" if format.is_integer else "float"}
-        weights = {**codes, "symmetric": not self.has_zero_points, "dynamic": False}
+        weights: dict[str, Any] = {**codes, "symmetric": not self.has_zero_points, "dynamic": False}
         if format.block_rows:
             weights |= {"strategy": "block", "block_structure": [format.block_rows, format.group_size]}
         elif format.group_size:

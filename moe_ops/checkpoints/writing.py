@@ -60,7 +60,7 @@ class FolderWriter:
 
     def finish(self, config: Mapping[str, Any]) -> None:
         """Every loader starts from config.json, so that comes last."""
-        file_of = {}
+        file_of: dict[str, str] = {}
         for index, keys in enumerate(self._shards):
             name = f"model-{index + 1:05d}-of-{len(self._shards):05d}.safetensors"
             (self.path / str(index)).rename(self.path / name)

@@ -20,7 +20,8 @@ from ..quant.rounding import has_free_global_scale, named_format
 def quantize(
     source: str, folder: Path, format: str, zero_point: bool, search: bool, revision: str | None, device: str
 ) -> None:
-    options = {"format": format, "zero_point": zero_point, "search": search, "per_tensor": _needs_one_scale(format)}
+    options: dict[str, Any] = {"format": format, "zero_point": zero_point, "search": search}
+    options["per_tensor"] = _needs_one_scale(format)
     quant.quantize(torch.empty(1, 1, 1, device="meta"), **options)  # refuses a wrong format before any download
     checkpoint = Checkpoint(source, revision=revision)
     if checkpoint.settings:
@@ -68,11 +69,12 @@ def _needs_one_scale(name: str) -> bool:
 def _quantize_expert(
     compressor: Compressor, layer: Layer, expert: int, options: dict[str, Any], device: str
 ) -> dict[str, Tensor]:
-    w1, w2, *biases = layer.read([expert], device=device)
+    dense: Any = layer.read([expert], device=device)
     try:
-        weights = [quant.quantize(weight, **options) for weight in (w1, w2)]
+        weights = [quant.quantize(weight, **options) for weight in (dense.w1, dense.w2)]
     except ValueError as error:
         raise ValueError(f"cannot quantise expert {expert} of {layer.prefix}: {error}") from None
+    biases = (dense.w1_bias, dense.w2_bias)
     return compressor.experts(
         f"{layer.prefix.removesuffix('.experts')}.experts",
         weights,
