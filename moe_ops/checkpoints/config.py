@@ -101,12 +101,13 @@ def experts_config(config: Config, prefix: str = "") -> Config:
         return bool(first(section, *EXPERT_COUNTS)), named, all(key in _TEXT_SECTIONS for key in path), len(path)
 
     path, _ = max(_sections(config), key=rank)
+    parts = [config]
+    for key in path:
+        parts.append(parts[-1][key])
     merged: Config = {}
-    model_types = []
-    for key in (None, *path):
-        config = config if key is None else config[key]
-        merged |= {name: value for name, value in config.items() if value is not None or name not in merged}
-        model_types.insert(0, str(config.get("model_type")))
+    for part in parts:
+        merged |= {name: value for name, value in part.items() if value is not None or name not in merged}
+    model_types = [str(part.get("model_type")) for part in reversed(parts)]
     return _with_own_limit(merged, prefix) | {"model_types": model_types}
 
 

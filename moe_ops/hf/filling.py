@@ -7,7 +7,7 @@ stands in for them, which a device map weighs and places.
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -164,7 +164,7 @@ def _read_on(vacancy: Vacancy, device: torch.device) -> Any:
         return vacancy.read(device)
 
 
-def _run_ahead(jobs: Sequence[Callable[[], Any]], threads: int) -> Iterator[Any]:
+def _run_ahead(jobs: Sequence[Callable[[], Any]], threads: int) -> Generator[Any, None, None]:
     """Each job's result, in order. No more than `threads` jobs run ahead of the caller."""
     if not threads:
         yield from (job() for job in jobs)

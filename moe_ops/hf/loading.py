@@ -18,7 +18,8 @@ from .forward import NAME
 from .llama4 import route_llama4
 from .matching import Matching, check_shape
 from .preparation import prepare
-from .quantizer import MoeOpsConfig, Request
+from .quantizer import MoeOpsConfig
+from .vacating import Request
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _AUTO_CLASSES = ("MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_MAPPING")
@@ -41,17 +42,17 @@ def from_pretrained(
     if kwargs.get("gguf_file") is not None:
         raise refusal(kwargs["gguf_file"], "GGUF")
     if isinstance(kwargs.get("quantization_config"), MoeOpsConfig) and quantize is None:
-        given = kwargs.pop("quantization_config")
-        quantize = given.format
-        batch_invariant = batch_invariant or given.batch_invariant
+        quantize = kwargs.pop("quantization_config").format
     budget = None if expert_cache is None else parse_budget(expert_cache, kwargs)
-    packing = MoeOpsConfig(quantize, batch_invariant=batch_invariant)
+    packing = MoeOpsConfig(quantize)
     checkpoint = Checkpoint(source, **{name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs})
     check_method(checkpoint)
     _check_arguments(checkpoint, quantize, kwargs)
     wants_report = kwargs.pop("output_loading_info", False)
     model_class, kwargs = _configure(checkpoint, kwargs)
-    request = Request(checkpoint, kwargs.get("key_mapping"), kwargs.get("ignore_mismatched_sizes", False), budget)
+    state: dict[str, Any] = {}
+    may_differ = kwargs.get("ignore_mismatched_sizes", False)
+    request = Request(checkpoint, kwargs.get("key_mapping"), may_differ, budget, batch_invariant, state)
     kwargs["ignore_mismatched_sizes"] = True  # its own error names no tensor
     is_packed = bool(quantize or checkpoint.settings)
     try:
@@ -62,18 +63,18 @@ def from_pretrained(
             vars(packing)["request"] = request
             kwargs["quantization_config"] = packing
         else:
-            request.state |= {key: checkpoint.slice(key) for key in checkpoint.keys}
+            state |= {key: checkpoint.slice(key) for key in checkpoint.keys}
             checkpoint.release()
-        model, report = model_class.from_pretrained(None, state_dict=request.state, output_loading_info=True, **kwargs)
+        model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **kwargs)
     except KeyError as error:  # it looks up names, such as the activation's, without checking them
         if f": {json.dumps(str(error.args[0]))}" not in json.dumps(checkpoint.config):
             raise
         raise ValueError(f"config.json gives the name {error}, which transformers does not have") from error
     finally:
-        request.state.clear()
+        state.clear()
     if report["missing_keys"]:
         raise ValueError(f"{source} has no tensor {', '.join(sorted(report['missing_keys'])[:5])}")
-    for name, found, wanted in () if request.may_differ else sorted(report["mismatched_keys"]):
+    for name, found, wanted in () if may_differ else sorted(report["mismatched_keys"]):
         check_shape(name, found, {name: wanted})
     model.name_or_path = model.config.name_or_path = str(source)
     model._origin = checkpoint.origin()  # from where `export` copies the tokenizer
