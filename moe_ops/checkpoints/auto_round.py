@@ -8,10 +8,7 @@ from .fp4 import read_mxfp4, read_nvfp4
 from .linear import Linear, Stored
 from .settings import Settings, first, respell, with_dynamic
 
-SETTINGS = (
-    *("packing_format", "extra_config", "dynamic", "bits", "group_size", "sym", "zero_point", "data_type"),
-    *("act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym"),  # we run these formats weight-only
-)
+SETTINGS = ("packing_format", "extra_config", "dynamic", "bits", "group_size", "sym", "zero_point", "data_type")
 
 # The GPTQ version, or AWQ's layout, for each packing_format.
 _INTEGERS = {

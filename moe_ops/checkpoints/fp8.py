@@ -10,9 +10,10 @@ from .linear import Linear, Stored, as_factor, count_groups
 from .settings import first
 
 SETTINGS = (
-    *("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype"),
+    *("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "store_dtype"),
+    *("data_type", "packing_format"),  # AutoRound's, which the tensors' dtypes repeat
     *("format", "bits", "weight_scale_method", "weight_scale_semantics", "pack_dtype", "dynamic", "sym", "group_size"),
-    *("quant_algo", "moe_quant_algo", "quantized_layers"),  # where some linears are ModelOpt's
+    *("quant_algo", "moe_quant_algo", "quantized_layers", "config_groups"),  # where some linears are ModelOpt's
 )
 
 # Despite its name, `weight_scale_inv` multiplies, unless weight_scale_semantics says otherwise.
@@ -28,6 +29,7 @@ def read(stored: Stored) -> Linear:
     if expert_dtype == "fp4" and weight is not None and weight.dtype != torch.float8_e4m3fn:
         return read_mxfp4(stored, "weight", *_SCALES)
     stored.setting("expert_dtype", ("fp8", "fp4"))
+    stored.setting("store_dtype", _E4M3)
     stored.setting("fmt", _E4M3)
     stored.setting("format", _E4M3)
     stored.setting("bits", (8,))
@@ -43,9 +45,9 @@ def read(stored: Stored) -> Linear:
         block = None if is_plain else (128, 128)
     linear = read_tensors(stored, block, "static" if is_static else "group" if block else "token")
 
-    # GPTQModel wrote divisors before it had a setting that says so.
-    semantics = ("inverse", "multiplier") if "weight_scale_method" in settings else ("multiplier", "inverse")
-    if linear.scale is not None and stored.setting("weight_scale_semantics", semantics) == "inverse":
+    if "weight_scale_method" in settings and "weight_scale_semantics" not in settings:
+        raise stored.refusal("weight_scale_semantics is missing, and GPTQModel's scales may multiply or divide")
+    if linear.scale is not None and stored.setting("weight_scale_semantics", ("multiplier", "inverse")) == "inverse":
         stored.require(_SCALES, linear.scale != 0, "not be zero, since weight_scale_semantics makes it a divisor")
         return linear._replace(scale=1 / linear.scale)
     return linear

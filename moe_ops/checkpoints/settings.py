@@ -28,11 +28,14 @@ _HARMLESS = re.compile(
     # how the codes were chosen
     | damp_\w+ | static_groups | true_sequential | act_group_aware | hyb_act | mse | dataset | tokenizer | batch_size
     | pad_token_id | model_seqlen | cache_block_outputs | iters | lr | minmax_lr | nsamples | n_samples | seqlen | amp
-    | enable_\w+_tuning | enable_quanted_input | use_quant_input | enable_alg_ext | gradient_accumulate_steps
+    | enable_\w+_tuning | enable_quanted_input | use_quant_input | enable_alg_ext | enable_torch_compile
+    | gradient_accumulate_steps
     | train_bs | low_gpu_mem_usage | scale_dtype | observer | observer_kwargs
     # which kernel another library should run
     | backend | use_cuda_fp16 | use_exllama | disable_exllama | exllama_config | max_input_length | do_fuse
     | fuse_max_seq_len | modules_to_fuse | dequantize
+    # how activations may be rounded, which we need not do
+    | act_(bits|data_type|dynamic|group_size|sym)
     # attention
     | kv_cache_\w+ | static_(kv|attention)_\w+""",
     re.VERBOSE,
@@ -57,10 +60,13 @@ def respell(settings: Settings, file: str) -> Settings:
 
 
 def merge_settings(by_file: dict[str, Settings]) -> Settings:
-    """Where files disagree, the earlier one counts."""
+    """Where files disagree, the earlier one counts. A file of another method was left by an earlier conversion."""
     merged: Settings = {}
     for file, settings in by_file.items():
-        merged = respell(settings, file) | merged
+        own = respell(settings, file)
+        methods = {str(section["quant_method"]).lower() for section in (own, merged) if "quant_method" in section}
+        if len(methods) < 2:
+            merged = own | merged
     return merged
 
 

@@ -237,6 +237,7 @@ def edited(tmp_path, name, edits):
         (ACT_ORDER, [as_method(quant_method="auto-round", packing_format="auto_round:gptqmodel", group_size=32)]),
         ("ct-nvfp4", [as_method(quant_method="auto-round", bits=4, data_type="nv_fp", act_bits=4)]),
         ("ct-nvfp4", [in_stacks("_")]),
+        ("ct-nvfp4", [lambda saved: saved.files.update({"quantize_config.json": {"method": "gptq", "sym": True}})]),
         ("ct-int8-asym", [remove("weight_shape"), in_stacks("_")]),
         ("modelopt-nvfp4", [as_method(quant_method="fp8", moe_quant_algo="NVFP4")]),
         (
@@ -505,6 +506,7 @@ def test_every_needed_tensor_is_missed_by_name(name, tmp_path):
         ("ct-int4-sym-g32", [settings(moe_sparsity_config={"method": "novice"})], "moe_sparsity_config"),
         ("fp8-block", [add("0.up_proj.weight_zero_point", torch.ones(1))], "weight_zero_point must hold only zeros"),
         ("fp8-block", [settings(weight_scale_semantics="log")], "weight_scale_semantics is 'log'"),
+        ("fp8-block", [settings(weight_scale_method="block")], "weight_scale_semantics is missing"),
         ("fp8-block", [settings(fmt="e4m3fnuz")], "e4m3fnuz"),
         ("awq", [config(num_experts=5)], r"experts\.4\.gate_proj"),
         ("awq", [config(num_experts=3)], "has 4 experts, but config.json gives 3"),
