@@ -13,10 +13,12 @@ SETTINGS = ("packing_format", "extra_config", "dynamic", "bits", "group_size", "
 # The GPTQ version, or AWQ's layout, for each packing_format.
 _INTEGERS = {
     "auto_round:auto_gptq": (gptq.read, "gptq"),
+    "auto_round:gptq": (gptq.read, "gptq"),
     "auto_round:gptq:exllamav2": (gptq.read, "gptq"),
     "auto_round": (gptq.read, "gptq_v2"),
     "auto_round:gptqmodel": (gptq.read, "gptq_v2"),
     "auto_round:auto_awq": (awq.read, "gemm"),
+    "auto_round:awq": (awq.read, "gemm"),
 }
 _REGEX = re.compile(r"[*^$|()\[\]?+\\]")
 
@@ -29,7 +31,9 @@ def select(settings: Settings, names: Sequence[str]) -> Settings:
     if not matches:
         parts = [key for key in extras if (extras[key].get("bits") or 0) < 16]
         matches = [k for k in parts if any(re.search(k, name) if _REGEX.search(k) else k in name for name in names)]
-    return settings | respell(extras[matches[0]], "extra_config") if matches else settings
+    own = settings | respell(extras[matches[0]], "extra_config") if matches else settings
+    is_fp8 = own.get("bits") == 8 and str(own.get("data_type")).startswith("fp")
+    return own | {"quant_method": "fp8"} if is_fp8 else own
 
 
 def read(stored: Stored) -> Linear:

@@ -11,7 +11,7 @@ from .settings import first
 
 SETTINGS = (
     *("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "store_dtype"),
-    *("data_type", "packing_format"),  # AutoRound's, which the tensors' dtypes repeat
+    *("data_type", "packing_format", "extra_config"),  # AutoRound's
     *("format", "bits", "weight_scale_method", "weight_scale_semantics", "pack_dtype", "dynamic", "sym", "group_size"),
     *("quant_algo", "moe_quant_algo", "quantized_layers", "config_groups"),  # where some linears are ModelOpt's
 )

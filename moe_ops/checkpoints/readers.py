@@ -33,6 +33,7 @@ _SPELLINGS = {
     "auto_round": "auto-round",
     "intel/auto-round": "auto-round",
     "compressed_tensors": "compressed-tensors",
+    "mxfp8": "fp8",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
 }

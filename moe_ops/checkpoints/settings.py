@@ -24,13 +24,13 @@ _HARMLESS = re.compile(
     # which modules are quantised: their tensors say so too
     | ignore | ignored_layers | ignore_layers | exclude_modules | modules_to_(not_)?convert | lm_head
     | modules_in_block_to_quantize | block_name_to_quantize | to_quant_block_names | quant_block_list | supported_types
-    | module_name_preceding_first_block
+    | module_name_preceding_first_block | modules_not_to_convert | ignore_patterns
     # how the codes were chosen
     | damp_\w+ | static_groups | true_sequential | act_group_aware | hyb_act | mse | dataset | tokenizer | batch_size
     | pad_token_id | model_seqlen | cache_block_outputs | iters | lr | minmax_lr | nsamples | n_samples | seqlen | amp
     | enable_\w+_tuning | enable_quanted_input | use_quant_input | enable_alg_ext | enable_torch_compile
     | gradient_accumulate_steps
-    | train_bs | low_gpu_mem_usage | scale_dtype | observer | observer_kwargs
+    | model_free | train_bs | low_gpu_mem_usage | scale_dtype | observer | observer_kwargs
     # which kernel another library should run
     | backend | use_cuda_fp16 | use_exllama | disable_exllama | exllama_config | max_input_length | do_fuse
     | fuse_max_seq_len | modules_to_fuse | dequantize

@@ -237,6 +237,7 @@ def edited(tmp_path, name, edits):
         (ACT_ORDER, [as_method(quant_method="auto-round", packing_format="auto_round:gptqmodel", group_size=32)]),
         ("ct-nvfp4", [as_method(quant_method="auto-round", bits=4, data_type="nv_fp", act_bits=4)]),
         ("ct-nvfp4", [in_stacks("_")]),
+        ("fp8-block", [settings(quant_method="auto-round", packing_format="auto_round:fp8", bits=8, data_type="fp")]),
         ("ct-nvfp4", [lambda saved: saved.files.update({"quantize_config.json": {"method": "gptq", "sym": True}})]),
         ("ct-int8-asym", [remove("weight_shape"), in_stacks("_")]),
         ("modelopt-nvfp4", [as_method(quant_method="fp8", moe_quant_algo="NVFP4")]),
