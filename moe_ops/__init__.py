@@ -1,6 +1,7 @@
 """Fused Mixture-of-Experts kernels as PyTorch operators."""
 
 from . import dispatch  # noqa: F401 (registers the operators' kernels)
+from .contract import LoRA
 from .functional import (
     batched_experts,
     combine,
@@ -10,6 +11,7 @@ from .functional import (
     fused_moe,
     grouped_mm,
     linear,
+    lora_experts,
     route,
     sort_tokens,
 )
@@ -25,6 +27,7 @@ __all__ = [
     "ExpertParallel",
     "Experts",
     "Linear",
+    "LoRA",
     "MoE",
     "QuantizedWeight",
     "TensorParallel",
@@ -36,6 +39,7 @@ __all__ = [
     "fused_moe",
     "grouped_mm",
     "linear",
+    "lora_experts",
     "quantize",
     "route",
     "sort_tokens",

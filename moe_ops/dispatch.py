@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import contract
-from .backends import gradients, plans, waves
+from .backends import gradients, lora, plans, waves
 from .backends.choose import backward_backend, general_backend
 from .backends.plan_cache import cached_plan, forget_plans  # noqa: F401 (tuning drops the plans that it has outdated)
 from .backends.plans import Plan
@@ -136,6 +136,32 @@ def _fused_moe(*arguments: Any) -> tuple[Tensor, ...]:
     return out, logits, experts.topk_weights, experts.topk_ids
 
 
+def _bind_checked_lora(arguments: tuple[Any, ...], options: dict[str, Any]) -> contract.LoraCall:
+    call = contract.bind_lora(*arguments, **options)
+    x, w1, w2, *others = arguments
+    cached_plan(_check_lora, call, (x, *w1, *w2, *others), options, (len(w1), len(w2)))
+    return call
+
+
+def _check_lora(call: contract.LoraCall) -> Plan:
+    contract.check_lora(call)
+    return lambda: None  # each of its GEMMs has a plan of its own
+
+
+def _lora_experts(*arguments: Any, **options: Any) -> Tensor:
+    return lora.run_in_chunks(_bind_checked_lora(arguments, options))
+
+
+def _lora_experts_forward(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+    return lora.run(_bind_checked_lora(arguments, options))
+
+
+def _lora_experts_backward(
+    grad: Tensor, base: Tensor, w1_low: Tensor, w2_low: Tensor, *arguments: Any, needs: str, **options: Any
+) -> list[Tensor]:
+    return lora.gradients(needs.split(), grad, (base, w1_low, w2_low), contract.bind_lora(*arguments, **options))
+
+
 def _grouped_mm(*tensors: Any, **options: Any) -> Tensor:
     call = contract.bind_grouped_mm(*tensors, **options)
     plan = cached_plan(_plan_gemm, call, tensors, options)
@@ -201,12 +227,15 @@ contract.implement("batched_experts", _batched_experts)
 contract.implement("cached_experts", _cached_experts)
 contract.implement("fused_moe", _fused_moe)
 contract.implement("linear", _linear)
+contract.implement("lora_experts", _lora_experts)
 contract.implement("route", _route)
 contract.implement("sort_tokens", _sort_tokens)
 contract.implement("grouped_mm", _grouped_mm)
 contract.implement("combine", _combine)
 contract.implement("_fused_experts_forward", _fused_experts_forward)
 contract.implement("_fused_experts_backward", _fused_experts_backward)
+contract.implement("_lora_experts_forward", _lora_experts_forward)
+contract.implement("_lora_experts_backward", _lora_experts_backward)
 contract.implement("_grouped_mm_backward", _grouped_mm_backward)
 contract.implement("_linear_backward", _linear_backward)
 contract.implement("_combine_backward", _combine_backward)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .backends.choose import Choice
 from .backends.plans import choose_experts
-from .contract import bind_experts, cast_experts, check_experts, ops
+from .contract import LoRA, bind_experts, cast_experts, check_experts, ops
 from .quant.weight import TENSORS, QuantizedWeight
 
 AnyWeight = Tensor | QuantizedWeight
@@ -149,6 +149,34 @@ def fused_moe(
         **options,
     )
     return MoeOutput(*results)
+
+
+def lora_experts(
+    hidden_states: Tensor,
+    w1: AnyWeight,
+    w2: AnyWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_lora: LoRA | None = None,
+    w2_lora: LoRA | None = None,
+    activation: str = "silu",
+    **options: Any,
+) -> Tensor:
+    """`fused_experts` with `scale * b[e] @ a[e]` added to each expert's weights, which may be in any format.
+
+    The factors may have any float dtype and strides. They are used in the dtype of the activations.
+    """
+    tensors = hidden_states, as_list("w1", w1, options), as_list("w2", w2, options), topk_weights, topk_ids
+    device_type = hidden_states.device.type
+    dtype = hidden_states.dtype
+    if dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    for name, lora in (("w1_lora", w1_lora), ("w2_lora", w2_lora)):
+        if lora is not None:
+            a, b, options[f"{name}_scale"] = LoRA(*lora)
+            for key, factor in ((f"{name}_a", a), (f"{name}_b", b)):
+                options[key] = factor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+    return ops.lora_experts.default(*tensors, activation=activation, **options)
 
 
 def linear(x: Tensor, weight: AnyWeight, bias: Tensor | None = None, **options: Any) -> Tensor:

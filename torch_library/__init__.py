@@ -13,6 +13,7 @@ from .ops.fused_experts import bind_experts, cast_experts, check_experts, check_
 from .ops.fused_moe import bind_moe, check_moe, check_router_size, route_shared
 from .ops.grouped_mm import bind_grouped_mm, check_grouped_mm
 from .ops.linear import bind_linear, check_linear, dense_linear
+from .ops.lora_experts import LoRA, LoraCall, bind_lora, check_lora
 from .ops.route import bind_route, new_picks
 from .ops.sort_tokens import check_sort_tokens
 from .registry import implement, operators
@@ -32,6 +33,8 @@ __all__ = [
     "Format",
     "Formula",
     "GemmCall",
+    "LoRA",
+    "LoraCall",
     "MoeCall",
     "Routing",
     "Weight",
@@ -42,6 +45,7 @@ __all__ = [
     "bind_experts",
     "bind_grouped_mm",
     "bind_linear",
+    "bind_lora",
     "bind_moe",
     "bind_route",
     "bind_weight",
@@ -52,6 +56,7 @@ __all__ = [
     "check_experts",
     "check_grouped_mm",
     "check_linear",
+    "check_lora",
     "check_moe",
     "check_optional",
     "check_out",

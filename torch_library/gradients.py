@@ -59,11 +59,11 @@ def with_gradient(name: str, save: Callable[..., None], differentiate: Callable[
 
 
 def define_backward(
-    name: str, arguments: str, trainable: Collection[str], saves: bool = False, flops: Kernel | None = None
+    name: str, arguments: str, trainable: Collection[str], saves: int = 0, flops: Kernel | None = None
 ) -> Kernel:
     """Declare the backward of `name`, and return the kernel that serves `name` when gradients are needed.
 
-    With `saves`, that kernel is for `_NAME_forward`, which returns the result and one more tensor for the backward.
+    With `saves`, that kernel is for `_NAME_forward`, which returns the result and that many tensors for the backward.
     """
 
     def fake(*tensors: Any, needs: str, **options: Any) -> list[Tensor]:
@@ -99,8 +99,9 @@ def define_backward(
     backward_name = f"_{name}_backward"
     last = "str needs" if "*" in arguments else "*, str needs"
     once = with_gradient(backward_name, lambda *_, **__: None, refuse)
+    saved_arguments = "".join(f"Tensor saved{index or ''}, " for index in range(saves))
     define(
-        f"{backward_name}(Tensor grad, {'Tensor saved,' * saves} {arguments}, {last}) -> Tensor[]",
+        f"{backward_name}(Tensor grad, {saved_arguments}{arguments}, {last}) -> Tensor[]",
         fake,
         lambda *tensors, **options: list(once(*tensors, **options)),
         flops=flops,

@@ -247,7 +247,7 @@ define(f"fused_experts_(Tensor(a!) hidden_states, {_ARGUMENTS}) -> ()", _fake_in
 define(
     f"_fused_experts_forward({_ALL}) -> (Tensor out, Tensor saved)",
     _fake_forward,
-    define_backward("fused_experts", _ALL, _TRAINABLE, saves=True, flops=_backward_flops),
+    define_backward("fused_experts", _ALL, _TRAINABLE, saves=1, flops=_backward_flops),
     flops=_flops,
     per_token=_PER_TOKEN,
 )

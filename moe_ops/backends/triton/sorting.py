@@ -189,7 +189,7 @@ def _write_expert(
     if table is not None:
         stop = num_slots // block_m + tl.minimum(num_experts, num_slots)
         if expert < num_experts:
-            stop = _first_tile(expert + 1, end, block_m)
+            stop = first_tile(expert + 1, end, block_m)
         _write_tiles(table, expert, start, tl.where(expert < num_experts, end, 0), stop, block_m)
 
 
@@ -221,11 +221,11 @@ def _list_tiles(offsets: tl.tensor, table: tl.tensor, rows: tl.tensor, block_m: 
     expert = tl.program_id(0)
     start = tl.minimum(tl.maximum(tl.load(offsets + expert), 0), rows)
     end = tl.minimum(tl.maximum(tl.load(offsets + expert + 1), 0), rows)
-    _write_tiles(table, expert, start, end, _first_tile(expert + 1, end, block_m), block_m)
+    _write_tiles(table, expert, start, end, first_tile(expert + 1, end, block_m), block_m)
 
 
 @triton.jit
-def _first_tile(expert: tl.tensor, start: tl.tensor, block_m: tl.tensor) -> tl.tensor:
+def first_tile(expert: tl.tensor, start: tl.tensor, block_m: tl.tensor) -> tl.tensor:
     """The rows before an expert fill whole tiles, and at most one more for each earlier expert that has any."""
     return start // block_m + tl.minimum(expert, start)
 
@@ -234,7 +234,7 @@ def _first_tile(expert: tl.tensor, start: tl.tensor, block_m: tl.tensor) -> tl.t
 def _write_tiles(
     table: tl.tensor, expert: tl.tensor, start: tl.tensor, end: tl.tensor, stop: tl.tensor, block_m: tl.tensor
 ) -> None:
-    first = _first_tile(expert, start, block_m)
+    first = first_tile(expert, start, block_m)
     for block in range(first, stop, 128):
         tiles = block + tl.arange(0, 128)
         ranks = (tiles - first) % _GROUP_M
