@@ -87,6 +87,7 @@ class Layer:
         self.num_experts = self._count_experts(num_experts or first(config, *EXPERT_COUNTS))
         self._hidden_size = hidden_size or config.get("hidden_size")
         self._is_transposed = True if family_of(config).is_transposed else is_transposed  # None if nothing tells
+        self._down_orders: dict[int, Tensor] = {}
 
     @functools.cached_property
     def keys(self) -> set[str]:
@@ -102,6 +103,13 @@ class Layer:
     def is_packed_already(self) -> bool:
         """Whether `save_pretrained` wrote it from a model whose experts were `QuantizedWeight`s."""
         return any(is_packed(self._linears.get((None, name), {})) for name in self.names)
+
+    def intermediate_order(self) -> Tensor | None:
+        """[experts, intermediate]: the checkpoint's index of each unit, where `read` has folded an act-order."""
+        if not self._down_orders:
+            return None
+        unchanged = torch.arange(len(next(iter(self._down_orders.values()))), device="cpu")
+        return torch.stack([self._down_orders.get(expert, unchanged) for expert in range(self.num_experts)]).int()
 
     def check_dense(self, has_bias: bool) -> None:
         """Require unquantised linears with nothing missing and nothing more, for a loader that does not look."""
@@ -155,6 +163,8 @@ class Layer:
         hidden, size = self._check_fit(batches[0])
         ups = iter(share_a_format([linear for batch in batches for linear in batch[:-1]], device))
         downs = share_a_format([batch[-1] for batch in batches], device)
+        orders = [row for down in downs for row in ([None] * down.batch_size if down.order is None else down.order)]
+        self._down_orders |= {expert: order for expert, order in zip(ids, orders, strict=True) if order is not None}
         share = shard_range(size, *tensor_parallel, str(common_format(downs)))
         w1_parts = [self._w1_parts([next(ups) for _ in self.names[:-1]], down, share) for down in downs]
         w1, w1_bias = stack(w1_parts, range(hidden), device)

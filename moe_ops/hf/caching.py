@@ -13,7 +13,7 @@ from ..checkpoints.layer import Weights
 from ..nn import Experts
 from ..offload import CachedExperts
 from ..offload.pinned import check_device
-from .adapters import FrozenExperts
+from .adapters import AdaptableExperts
 from .filling import ExpertsVacancy
 from .forward import expert_options
 from .layout import projections
@@ -90,7 +90,7 @@ def share_budget(budget: int, vacancies: Sequence[Any], config: Any) -> None:
         vacancy.capacity = min(budget // one_in_each, vacancy.nbytes // vacancy.expert_nbytes)
 
 
-class _CachedModule(FrozenExperts):
+class _CachedModule(AdaptableExperts):
     """An experts module whose child `cached` holds the weights. Attributes and state dicts keep the model's names."""
 
     def __getattr__(self, name: str) -> Any:

@@ -105,6 +105,9 @@ class ExpertsVacancy(Vacancy):
                 weight = nn.Parameter((weight.mT if module.is_transposed else weight).to(self._dtype).contiguous())
             setattr(module, projection, weight)
             setattr(module, f"{projection}_bias", None if bias is None else nn.Parameter(bias.to(self._dtype), False))
+        module.was_saved_packed = self._layer.is_packed_already
+        if (order := self._layer.intermediate_order()) is not None:  # for adapters, which are in the checkpoint's order
+            module.register_buffer("intermediate_order", order.to(weights.w2.device), persistent=False)
         return module
 
     def _read(self, ids: Sequence[int] | None, device: torch.device | str) -> Weights:

@@ -6,19 +6,25 @@ import torch
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
-from ..contract import ops
-from ..functional import combine, sort_tokens, suit_chunks_to_training, unwrap
+from ..contract import LoRA, ops
+from ..functional import combine, grouped_mm, lora_experts, sort_tokens, suit_chunks_to_training, unwrap
+from ..quant import QuantizedWeight
 from .gates import fused_gate
 from .layout import projections, settle
 
 NAME = "moe_ops"
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Under expert parallelism, another rank's slot has the id `num_experts`, which the operators skip."""
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, loras: dict[str, LoRA] | None = None
+) -> Tensor:
+    """Under expert parallelism, another rank's slot has the id `num_experts`, which the operators skip.
+
+    `loras` come from the wrappers of `lora.py`, by the name of the weight.
+    """
     options = expert_options(module)
     if options is None:
-        return _forward_in_parts(module, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return _forward_in_parts(module, hidden_states, top_k_index, top_k_weights, loras).to(hidden_states.dtype)
     up, down = projections(module)
     if "cached" in module._modules:
         weight = module.cached.w1
@@ -27,6 +33,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     w1 = _weight(module, up, "w1", options)
     w2 = _weight(module, down, "w2", options)
     x = _as_input(hidden_states, w1)
+    if loras:
+        base = _for_lora(module, up, "w1", w1, options), _for_lora(module, down, "w2", w2, options)
+        out = lora_experts(x, *base, top_k_weights, top_k_index, loras.get(up), loras.get(down), **options)
+        return out.to(hidden_states.dtype)
     suit_chunks_to_training(x, options)
     return ops.fused_experts.default(x, w1, w2, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
@@ -65,18 +75,42 @@ def _refuse_if_misread(settings: Any) -> None:
         raise ValueError("transformers cannot read this checkpoint's experts: load it with moe_ops.hf.from_pretrained")
 
 
-def _forward_in_parts(module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _forward_in_parts(
+    module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, loras: dict[str, LoRA] | None
+) -> Tensor:
     up, down = projections(module)
     first: dict[str, Any] = {"batch_invariant": module.__dict__.get("batch_invariant", False)}
     second = first.copy()
     w1, w2 = _weight(module, up, "w", first), _weight(module, down, "w", second)
     order, places, offsets = sort_tokens(ids, len(w1))
     h = ops.grouped_mm.default(_as_input(hidden_states, w1), w1, offsets, order, top_k=ids.shape[1], **first)
+    if loras and up in loras:
+        h = h + _low_rank(hidden_states.to(h.dtype), loras[up], offsets, order, ids.shape[1])
     h = module._apply_gate(h) if module.has_gate else module.act_fn(h)
     y = ops.grouped_mm.default(_as_input(h, w2), w2, offsets, **second)
+    if loras and down in loras:
+        y = y + _low_rank(h.to(y.dtype), loras[down], offsets, None, 1)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, ids.flatten()[order].clamp(0, len(w1) - 1))
     return combine(y, places, weights)
+
+
+def _low_rank(x: Tensor, lora: LoRA, offsets: Tensor, order: Tensor | None, top_k: int) -> Tensor:
+    low = grouped_mm(x, lora.a.to(x.dtype), offsets, order, top_k, batch_invariant=True)
+    return grouped_mm(low * lora.scale, lora.b.to(x.dtype).contiguous(), offsets, batch_invariant=True)
+
+
+def _for_lora(module: Any, projection: str, name: str, values: Tensor, options: dict[str, Any]) -> Any:
+    """Takes back what `_weight` added to `options`, since `lora_experts` wants each weight in one piece."""
+    fields = {field: options.pop(f"{name}_{field}", None) for field in ("scale", "zp", "global_scale", "perm")}
+    input_scale = options.pop(f"a{name[1:]}_scale", None)
+    format = options.pop(f"{name}_format", None)
+    if format is None:
+        return values
+    weight = getattr(module, projection)
+    if isinstance(weight, QuantizedWeight):
+        return weight
+    return QuantizedWeight(format, values.shape[2], values, **fields, input_scale=input_scale)
 
 
 def _as_input(x: Tensor, values: Tensor) -> Tensor:

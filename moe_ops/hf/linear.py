@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..backends import cpu
 from ..functional import linear
 from ..quant import QuantizedWeight
-from .adapters import refuse_if_targeted
+from .adapters import find_injection, refuse
 from .modules import Mixin
 
 
@@ -60,7 +60,8 @@ class PackedLinear(nn.Linear):
             super().__setattr__(name, value)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        refuse_if_targeted(("weight",))
+        if injection := find_injection(("weight",)):
+            refuse(injection, "which is packed", "name that linear in target_modules, not in target_parameters")
         return super().named_parameters(*args, **kwargs)
 
 

@@ -13,12 +13,13 @@ from .gates import fused_gate
 class RoutedExperts(Llama4TextExperts):
     has_gate, has_bias, is_transposed, is_concatenated = True, False, True, True
     weights_input = True  # the router weight scales an expert's input, not its output
+    hides_transposition = True  # Llama4TextExperts has no `is_transposed`, which decides the shapes of a PEFT adapter
     _apply_gate = _default_apply_gate
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
         if fused_gate(self) is None:
             raise ValueError(f"fused_experts does not have Llama 4's activation, {self.act_fn}")
-        return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+        return experts_forward(self, hidden_states, top_k_index, top_k_weights, **options)
 
 
 class RoutedMoe(Llama4TextMoe):

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..quant import QuantizedWeight
-from .adapters import guard_against_adapters
+from .adapters import admit_adapters
 from .blocks import fuse_blocks
 from .layout import find_experts
 from .linear import DenseLinear, PackedLinear, is_faster_on_the_cpu
@@ -31,7 +31,7 @@ def prepare(model: Any, batch_invariant: bool = False) -> Any:
             module.batch_invariant = True
         if isinstance(module, PreTrainedModel) and any(isinstance(m, QuantizedWeight) for m in module.modules()):
             vars(module)["num_parameters"] = functools.partial(_num_parameters, _contents(module))
-    guard_against_adapters(model)
+    admit_adapters(model)
     fuse_norms(model)
     fuse_blocks(model)
     return model

@@ -92,7 +92,9 @@ def test_preparing_makes_no_reference_cycle():
 
 
 def second_adapter(model, folder):
-    adapt(model, target_modules=["q_proj"]).load_adapter(folder, "second")
+    adapted = adapt(model, target_modules=["q_proj"])
+    adapted.load_adapter(folder, "second")
+    adapted.set_adapter("second")
 
 
 ROUTES = {
@@ -105,11 +107,19 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("targets", [EXPERTS, ["q_proj.weight"]])
-def test_an_adapter_for_packed_weights_is_refused(route, targets, models, tmp_path):
+def test_an_adapter_for_a_packed_linear_as_a_parameter_is_refused(route, models, tmp_path):
+    targets = ["q_proj.weight"]
     adapt(models[1], target_modules=["k_proj"], target_parameters=targets).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match=r"LoRA for .*(experts.gate_up_proj|q_proj.weight)"):
+    with pytest.raises(ValueError, match=r"LoRA for .*q_proj.weight"):
         ROUTES[route](copy.deepcopy(models[0]), tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("route", list(ROUTES)[:3])
+def test_an_adapter_for_packed_experts_loads_by_every_route(route, models, tmp_path):
+    tuned = adapt(models[1], target_modules=["k_proj"], target_parameters=EXPERTS)
+    tuned.save_pretrained(tmp_path / "adapter")
+    ROUTES[route](models[0], tmp_path / "adapter")
+    tiny.assert_same(tiny.logits(models[0]), tiny.logits(tuned), 1e-3)
 
 
 @pytest.mark.parametrize("route", list(ROUTES)[:3])
