@@ -69,7 +69,10 @@ Gemm::Gemm(const Context& context, const Weight& weight, double rows_per_expert,
       max_rows_(max_rows),
       inputs_(weight.parts() * max_rows, weight.k),
       packed_inputs_(weight.parts() * max_rows),
-      scratch_(context.threads, tile_scratch_bytes(loop_, weight.k) / sizeof(float)) {}
+      step_groups_(steps_of(weight)),
+      scratch_(context.threads, tile_scratch_bytes(loop_, weight.k) / sizeof(float)) {
+  for (size_t step = 0; step < step_groups_.size(); ++step) step_groups_[step] = step * kStep / weight.group_size;
+}
 
 void Gemm::set_input(int64_t row, int64_t expert, float* x, float factor) {
   for (int64_t part = 0; part < weight_.parts(); ++part) {
@@ -105,6 +108,7 @@ void Gemm::run(const Wave& wave, const Matrix& out) const {
                     .inputs = &packed_inputs_[input],
                     .out = out[row] + first_n,
                     .out_stride = out.stride(),
+                    .step_groups = step_groups_.data(),
                     .scratch = reinterpret_cast<char*>(scratch_[thread])};
     context_.kernels.multiply(weight_, loop_, tile);
   });

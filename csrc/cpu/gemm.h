@@ -81,6 +81,7 @@ class Gemm {
   int64_t max_rows_;
   Matrix inputs_;  // [parts * max_rows, K]
   std::vector<PackedInput> packed_inputs_;
+  std::vector<int32_t> step_groups_;
   Matrix scratch_;  // a row for each thread
 };
 

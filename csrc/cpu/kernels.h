@@ -12,6 +12,8 @@ constexpr int kTileN = 16;             // weight rows whose scales are staged to
 constexpr int kTransposedTileN = 256;  // wide, so that each k is a run of whole cache lines
 constexpr int kMaxTileM = 96;          // enough tokens to repay dequantising, and few enough to stay near L2
 
+constexpr int64_t steps_of(const Weight& weight) { return uint64_t(weight.k + kStep - 1) / kStep; }
+
 enum class MainLoop {
   kStreaming,   // few tokens: weights go from memory through registers
   kFixedPoint,  // kStreaming for 4-bit weights, with bfloat16 inputs as 16-bit integers where that loses nothing
@@ -35,6 +37,7 @@ struct Tile {
   const PackedInput* inputs;
   float* out;
   int64_t out_stride;
+  const int32_t* step_groups;  // the group in which each step starts
   char* scratch;  // `tile_scratch_bytes`, on a cache line
 };
 

@@ -24,14 +24,15 @@ using Dequantise = void (*)(const Weight& weight, const Tile& tile, int row, int
 
 template <class Format>
 void dequantise_steps(const Weight& weight, const Tile& tile, int row, int64_t first_k, int count, float* out) {
-  const Staged staged(tile.scratch, ceil_div(weight.k, kStep));
+  const Staged staged(weight, tile);
   const char* codes = weight.values.at(tile.expert, tile.first_n + row);
   const auto dequantise = [&](const char* p, int64_t step) __attribute__((always_inline)) {
+    const int64_t index = staged.index_of(step) + row;
     Vec w[kStepVectors];
-    Format::decode(p, staged, step * kTileN + row, w);
+    Format::decode(p, staged, index, w);
     MOE_UNROLL
     for (int v = 0; v < kStepVectors; ++v) {
-      if (Format::kScalesPerStep) w[v] *= scale_of<Format>(staged, step, row, v);
+      if (Format::kScalesPerStep) w[v] *= scale_of<Format>(staged, index, v);
     }
     MOE_UNROLL
     for (int v = 0; v < kStepVectors; ++v) write(out + v * kLanes, w[v]);
@@ -79,7 +80,7 @@ MOE_INLINE void multiply_panel(int tokens, const float* panel, const float* x, i
   multiply_panel<kTokens>(panel, x, x_stride, count, sums);
 }
 
-// sums is [tile.m, kTileN], and zero. `row_bytes` of each row of the next tile are prefetched, a little before each
+// sums is [tile.m, kTileN]. `row_bytes` of each row of the next tile are prefetched, a little before each
 // call of the micro-kernel, so that memory works while the FMAs do.
 void multiply_blocked(const Weight& weight, const Tile& tile, Dequantise dequantise, int64_t row_bytes, float* sums) {
   const char* first = weight.values.at(tile.expert, tile.first_n);
@@ -87,6 +88,7 @@ void multiply_blocked(const Weight& weight, const Tile& tile, Dequantise dequant
   const int64_t bytes_per_call = round_up(ceil_div(kTileN * row_bytes, calls), kCacheLine);
   int64_t ahead = kTileN * row_bytes;
 
+  std::memset(sums, 0, tile.m * kTileN * sizeof(float));
   alignas(kCacheLine) float panel[kPanelRows * kPanelStride];
   for (int64_t first_k = 0; first_k < weight.k; first_k += kPanelK) {
     const int count = smaller(kPanelK, weight.k - first_k);

@@ -22,7 +22,7 @@ constexpr int kRows = 4;  // whose scales fill half a vector
 // The inputs of two steps.
 struct Chunk {
   __m256i bytes[2][2];  // [for the low or the high nibbles of the codes][the integers' low or high bytes]
-  __m256 sums;          // of the integers that each lane takes, for the zero points
+  __m256 sums;          // of the integers that each lane takes, times the zero point if all groups have the same
   __m256 scales;
 };
 static_assert(sizeof(Chunk) <= kChunk * sizeof(float), "a row is packed in place");
@@ -35,6 +35,14 @@ MOE_INLINE __m256 dot(__m256i low_codes, __m256i high_codes, const Chunk& x) {
     return _mm256_madd_epi16(sums, _mm256_set1_epi16(weight));
   };
   return _mm256_cvtepi32_ps(_mm256_add_epi32(with_byte(0, 1), with_byte(1, 256)));
+}
+
+// The multiplier takes unsigned codes, so an E2M1 value v becomes 2v + 12.
+constexpr int kE2m1Zero = 12;
+
+MOE_INLINE __m256i e2m1_as_integers(__m256i codes) {
+  const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), codes);
 }
 
 // A step's first 16 inputs are in its even bytes. Where they have a scale of their own, they need lanes of their own.
@@ -110,9 +118,11 @@ MOE_INLINE float round_step(const float* x, __m256i* bytes) {
 
 // Returns the row's scale, or 0 and writes nothing. x has zeros up to the end of its last chunk.
 template <class Format>
-float pack(const float* x, int64_t k, float* packed) {
+float pack(const Weight& weight, const float* x, float* packed) {
+  const int64_t k = weight.k;
   const float unit = row_unit(x, round_up(k, kStep));
   if (!unit) return 0;
+  const __m256i zero = _mm256_set1_epi8(Format::kIsE2m1 ? kE2m1Zero : weight.zp ? 1 : kDefaultZero);
   for (int64_t index = 0; index < ceil_div(k, kChunk); ++index) {
     __m256i first[2];
     __m256i second[2];
@@ -123,26 +133,17 @@ float pack(const float* x, int64_t k, float* packed) {
       chunk.bytes[nibble][0] = _mm256_permute2x128_si256(first[nibble], second[nibble], 0x20);
       chunk.bytes[nibble][1] = _mm256_permute2x128_si256(first[nibble], second[nibble], 0x31);
     }
-    chunk.sums = dot(_mm256_set1_epi8(1), _mm256_set1_epi8(1), chunk);
+    chunk.sums = dot(zero, zero, chunk);
     chunk.scales = _mm256_setr_m128(_mm_set1_ps(first_scale), _mm_set1_ps(second_scale)) * (1 / unit);
     write(packed + index * sizeof(Chunk) / sizeof(float), chunk);
   }
   return Format::kIsE2m1 ? unit / 2 : unit;
 }
 
-// The multiplier takes unsigned codes, so an E2M1 value v becomes 2v + 12.
-constexpr int kE2m1Zero = 12;
-
-MOE_INLINE __m256i e2m1_as_integers(__m256i codes) {
-  const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), codes);
-}
-
 template <class Format, bool kHasZeros>
 void multiply_token(const Weight& weight, const Tile& tile, int token, float* sums) {
-  constexpr int kScales = Format::kScalesPerStep == 2 ? 2 : 1;
-  const int64_t steps = ceil_div(weight.k, kStep);
-  const Staged staged(tile.scratch, steps);
+  const int64_t steps = steps_of(weight);
+  const Staged staged(weight, tile);
   const Chunk* chunks = reinterpret_cast<const Chunk*>(tile.x + token * tile.x_stride);
   const int64_t ahead = prefetch_distance(kRows * steps * Format::kStepBytes);
 
@@ -150,16 +151,15 @@ void multiply_token(const Weight& weight, const Tile& tile, int token, float* su
     const RowPointers<kRows> rows(weight, tile, first_row);
     __m256 accumulators[kRows] = {};
     // Without `has_second`, the row ends after this step. The upper halves repeat it, and meet inputs of zero.
-    const auto add_chunk = [&](int64_t step, bool has_second) __attribute__((always_inline)) {
-      const Chunk& x = chunks[uint64_t(step) / 2];
-      const auto of_rows = [&](const float* values, int per_step, int index) {
-        const float* first = values + (step * per_step + index) * kTileN + first_row;
-        return _mm256_loadu2_m128(first + has_second * per_step * kTileN, first);
+    const auto add_chunk = [&](const Chunk& x, int64_t step, bool has_second) __attribute__((always_inline)) {
+      const int64_t first_index = staged.index_of(step) + first_row;
+      const int64_t second_index = staged.index_of(step + has_second) + first_row;
+      const auto of_rows = [&](const float* values) {
+        return _mm256_loadu2_m128(values + second_index, values + first_index);
       };
-      const __m256 early_scales = of_rows(staged.scales, kScales, 0) * x.scales;
-      const __m256 late_scales = of_rows(staged.scales, kScales, kScales - 1) * x.scales;
-      const __m256 zeros = kHasZeros ? of_rows(staged.zeros, 1, 0) : __m256{};
-      const __m256 offsets = x.sums * float(Format::kIsE2m1 ? kE2m1Zero : kDefaultZero);
+      const __m256 early_scales = of_rows(staged.scales) * x.scales;
+      const __m256 late_scales = of_rows(staged.scales + (Format::kScalesPerStep == 2 ? kTileN : 0)) * x.scales;
+      const __m256 zeros = kHasZeros ? of_rows(staged.zeros) : __m256{};
       prefetch_run<2 * kRows * Format::kStepBytes>(rows[0], ahead + step * kRows * Format::kStepBytes);
 
       const auto add_row = [&]<int kRow>() __attribute__((always_inline)) {
@@ -172,7 +172,7 @@ void multiply_token(const Weight& weight, const Tile& tile, int token, float* su
         const __m256 raw = Format::kIsE2m1 ? dot(e2m1_as_integers(low), e2m1_as_integers(high), x) : dot(low, high, x);
         // All of these are integers below 2^24, so the zero point cancels exactly.
         const __m256 centred =
-            kHasZeros ? _mm256_fnmadd_ps(_mm256_shuffle_ps(zeros, zeros, kSpread), x.sums, raw) : raw - offsets;
+            kHasZeros ? _mm256_fnmadd_ps(_mm256_shuffle_ps(zeros, zeros, kSpread), x.sums, raw) : raw - x.sums;
         const __m256 scales = _mm256_shuffle_ps(early_scales, late_scales, kSpread);
         accumulators[kRow] = _mm256_fmadd_ps(centred, scales, accumulators[kRow]);
       };
@@ -181,8 +181,9 @@ void multiply_token(const Weight& weight, const Tile& tile, int token, float* su
       add_row.template operator()<2>();
       add_row.template operator()<3>();
     };
-    for (int64_t step = 0; step + 1 < steps; step += 2) add_chunk(step, true);
-    if (steps % 2) add_chunk(steps - 1, false);
+    const Chunk* chunk = chunks;
+    for (int64_t step = 0; step + 1 < steps; step += 2) add_chunk(*chunk++, step, true);
+    if (steps % 2) add_chunk(*chunk, steps - 1, false);
     write(sums + first_row, sum_eight_lanes(accumulators[0], accumulators[1], accumulators[2], accumulators[3]));
   }
 }
@@ -191,7 +192,7 @@ void multiply_token(const Weight& weight, const Tile& tile, int token, float* su
 // that tokens do not share it.
 template <class Format>
 void multiply(const Weight& weight, const Tile& tile, float* sums) {
-  Format::stage_floats(weight, tile, Staged(tile.scratch, ceil_div(weight.k, kStep)));
+  Format::stage_floats(weight, tile, Staged(weight, tile));
   for (int token = 0; token < tile.m; ++token) {
     if (!tile.inputs[token].is_fixed_point) continue;
     if constexpr (!Format::kIsE2m1) {

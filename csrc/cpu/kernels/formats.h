@@ -114,8 +114,8 @@ struct Int4 : Nibbles {
 
   static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
     stage_float_scales(weight, tile, staged.scales, 1);
-    if (weight.zp) return stage_bytes(weight, weight.zp, tile, staged.tables);
-    std::memset(staged.tables, kDefaultZero, ceil_div(weight.k, kStep) * kTileN);
+    if (weight.zp) return stage_bytes(weight.zp, tile, staged.tables);
+    std::memset(staged.tables, kDefaultZero, weight.scale.shape[1] * kTileN);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {
@@ -131,7 +131,7 @@ struct Mxfp4 : Nibbles {
   }
 
   static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_bytes(weight, weight.scale, tile, staged.tables);
+    stage_bytes(weight.scale, tile, staged.tables);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {
@@ -157,11 +157,10 @@ struct Nvfp4 : Nibbles {
   }
 };
 
-// The scale of vector v in a step of a row.
+// The scale of vector v of a step, for the row whose entry is at `index`.
 template <class Format>
-MOE_INLINE Vec scale_of(const Staged& staged, int64_t step, int row, int v) {
-  const int64_t group = step * Format::kScalesPerStep + v * Format::kScalesPerStep / kStepVectors;
-  return splat(staged.scales[group * kTileN + row]);
+MOE_INLINE Vec scale_of(const Staged& staged, int64_t index, int v) {
+  return splat(staged.scales[index + v * Format::kScalesPerStep / kStepVectors * kTileN]);
 }
 
 template <class Visitor>

@@ -45,14 +45,14 @@ struct RowPointers {
 };
 
 template <class Format>
-MOE_INLINE Vec add_step(const Vec* w, const float* x, const Staged& staged, int64_t step, int row, Vec sum) {
+MOE_INLINE Vec add_step(const Vec* w, const float* x, const Staged& staged, int64_t index, Vec sum) {
   constexpr int kRun = Format::kScalesPerStep == 2 ? kStepVectors / 2 : kStepVectors;
   MOE_UNROLL
   for (int first = 0; first < kStepVectors; first += kRun) {
     Vec products = w[first] * load(x + first * kLanes);
     MOE_UNROLL
     for (int v = first + 1; v < first + kRun; ++v) products = fma(w[v], load(x + v * kLanes), products);
-    sum = Format::kScalesPerStep ? fma(products, scale_of<Format>(staged, step, row, first), sum) : sum + products;
+    sum = Format::kScalesPerStep ? fma(products, scale_of<Format>(staged, index, first), sum) : sum + products;
   }
   return sum;
 }
@@ -60,8 +60,8 @@ MOE_INLINE Vec add_step(const Vec* w, const float* x, const Staged& staged, int6
 template <class Format, int kTokens>
 void stream_tokens(const Weight& weight, const Tile& tile, int first_token, float* sums) {
   constexpr int kRows = kTokens == 1 ? SR : 2;
-  const int64_t steps = ceil_div(weight.k, kStep);
-  const Staged staged(tile.scratch, steps);
+  const int64_t steps = steps_of(weight);
+  const Staged staged(weight, tile);
   const float* x = tile.x + first_token * tile.x_stride;
   const int64_t x_stride = tile.x_stride;
   const int64_t ahead = prefetch_distance(kRows * steps * Format::kStepBytes);
@@ -70,16 +70,17 @@ void stream_tokens(const Weight& weight, const Tile& tile, int first_token, floa
     const RowPointers<kRows> rows(weight, tile, first_row);
     Vec accumulators[kTokens][4] = {};
     for (int64_t step = 0; step < steps; ++step) {
+      const int64_t first_index = staged.index_of(step) + first_row;
       prefetch_run<kRows * Format::kStepBytes>(rows[0], ahead + step * kRows * Format::kStepBytes);
       MOE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const int row = first_row + r;
+        const int64_t index = first_index + r;
         Vec w[kStepVectors];
-        Format::decode(rows[r] + step * Format::kStepBytes, staged, step * kTileN + row, w);
+        Format::decode(rows[r] + step * Format::kStepBytes, staged, index, w);
         MOE_UNROLL
         for (int m = 0; m < kTokens; ++m) {
           Vec& sum = accumulators[m][r];
-          sum = add_step<Format>(w, x + m * x_stride + step * kStep, staged, step, row, sum);
+          sum = add_step<Format>(w, x + m * x_stride + step * kStep, staged, index, sum);
         }
       }
     }

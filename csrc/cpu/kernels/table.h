@@ -42,7 +42,7 @@ PackedInput pack_for(const Weight& weight, MainLoop loop, float* x, float factor
   std::memset(x + weight.k, 0, (count + kStep - weight.k) * sizeof(float));
 #if MOE_FIXED_POINT
   if constexpr (Format::kIsPacked) {
-    const float scale = loop == MainLoop::kFixedPoint ? fixed_point::pack<Format>(x, weight.k, packed) : 0;
+    const float scale = loop == MainLoop::kFixedPoint ? fixed_point::pack<Format>(weight, x, packed) : 0;
     if (scale) return {factor * scale, true};
   }
 #endif
@@ -104,16 +104,14 @@ void multiply_steps(const Weight& weight, MainLoop loop, const Tile& tile, float
     if (fixed == tile.m) return;
   }
 #endif
-  const int64_t steps = ceil_div(weight.k, kStep);
-  Format::stage(weight, tile, Staged(tile.scratch, steps));
+  Format::stage(weight, tile, Staged(weight, tile));
   if (loop != MainLoop::kBlocked) return multiply_streaming<Format>(weight, tile, sums);
-  multiply_blocked(weight, tile, dequantise_steps<Format>, steps * Format::kStepBytes, sums);
+  multiply_blocked(weight, tile, dequantise_steps<Format>, steps_of(weight) * Format::kStepBytes, sums);
 }
 
 void multiply(const Weight& weight, MainLoop loop, const Tile& tile) {
   if (loop == MainLoop::kTransposed) return multiply_transposed_tile(weight, tile);
   alignas(kCacheLine) float sums[kMaxTileM * kTileN];
-  std::memset(sums, 0, tile.m * kTileN * sizeof(float));
   if (loop == MainLoop::kScalar) {
     multiply_blocked(weight, tile, dequantise_scalars, 0, sums);
   } else {
