@@ -40,7 +40,8 @@ MOE_INLINE void stage_groups(const Tensor& tensor, const Tile& tile, Entry* stag
   const int64_t stride = tensor.stride[1];
   if (tile.n == kTileN && tensor.stride[2] == tensor.element_bytes) {
     for (int64_t group = 0; group < groups; ++group) {
-      prefetch(first, group * stride + kCacheLine);  // for a later tile: the hardware does not follow so many streams
+      // For a later tile, as the hardware does not follow so many streams. Groups take turns to reach a new line.
+      prefetch(first, group * stride + kCacheLine + group % 4 * kTileN);
       stage(first + group * stride, staged + group * kTileN);
     }
     return;
