@@ -28,7 +28,7 @@ bool has_whole_steps(const Weight& weight) {
 
 // The stride is an odd number of cache lines, so that rows that are read together fall in different sets of L1.
 Matrix::Matrix(int64_t rows, int64_t columns)
-    : stride_(round_up(columns, kStep) + kStep + kLineFloats),
+    : stride_(round_up(columns, kSpan) + kStep + kLineFloats),
       storage_(new float[rows * stride_ + kLineFloats]),
       data_(storage_.get() + -(reinterpret_cast<uintptr_t>(storage_.get()) / sizeof(float)) % kLineFloats) {}
 
@@ -69,9 +69,11 @@ Gemm::Gemm(const Context& context, const Weight& weight, double rows_per_expert,
       max_rows_(max_rows),
       inputs_(weight.parts() * max_rows, weight.k),
       packed_inputs_(weight.parts() * max_rows),
-      step_groups_(steps_of(weight)),
+      step_groups_(round_up(weight.k, kSpan) / kStep),
       scratch_(context.threads, tile_scratch_bytes(loop_, weight.k) / sizeof(float)) {
-  for (size_t step = 0; step < step_groups_.size(); ++step) step_groups_[step] = step * kStep / weight.group_size;
+  for (int64_t step = 0; step < std::ssize(step_groups_); ++step) {
+    step_groups_[step] = std::min(step, steps_of(weight) - 1) * kStep / weight.group_size;
+  }
 }
 
 void Gemm::set_input(int64_t row, int64_t expert, float* x, float factor) {
@@ -87,29 +89,30 @@ void Gemm::set_input(int64_t row, int64_t expert, float* x, float factor) {
 }
 
 void Gemm::run(const Wave& wave, const Matrix& out) const {
-  const int64_t tile_n = loop_ == MainLoop::kTransposed ? kTransposedTileN : kTileN;
+  const int bands = loop_ == MainLoop::kStreaming || loop_ == MainLoop::kFixedPoint ? kBands : 1;
+  const int64_t band_rows = loop_ == MainLoop::kTransposed ? kTransposedBandRows : kBandRows;
   const int64_t part_n = weight_.n / weight_.parts();
-  const int64_t part_tiles = ceil_div(part_n, tile_n);
+  const int64_t part_tiles = ceil_div(part_n, bands * band_rows);
   const int64_t block_tiles = part_tiles * weight_.parts();
   const int64_t work = wave.rows() * weight_.n * weight_.k / 4;  // a weight takes less time than a value of a row
   parallel_for(context_.threads, wave.blocks.size() * block_tiles, work, [&](int64_t index, int thread) {
     const Block& block = wave.blocks[index / block_tiles];
     const int64_t part = index % block_tiles / part_tiles;
-    const int64_t n_in_part = index % part_tiles * tile_n;
-    const int64_t first_n = part * part_n + n_in_part;
     const int64_t row = block.first_row - wave.first_row();
     const int64_t input = part * max_rows_ + row;
-    const Tile tile{.expert = block.expert,
-                    .first_n = first_n,
-                    .n = int(std::min(tile_n, part_n - n_in_part)),
-                    .m = block.rows,
-                    .x = inputs_[input],
-                    .x_stride = inputs_.stride(),
-                    .inputs = &packed_inputs_[input],
-                    .out = out[row] + first_n,
-                    .out_stride = out.stride(),
-                    .step_groups = step_groups_.data(),
-                    .scratch = reinterpret_cast<char*>(scratch_[thread])};
+    Tile tile{.expert = block.expert,
+              .m = block.rows,
+              .x = inputs_[input],
+              .x_stride = inputs_.stride(),
+              .inputs = &packed_inputs_[input],
+              .out = out[row],
+              .out_stride = out.stride(),
+              .step_groups = step_groups_.data(),
+              .scratch = reinterpret_cast<char*>(scratch_[thread])};
+    for (int band = 0; band < bands; ++band) {
+      const int64_t n_in_part = (band * part_tiles + index % part_tiles) * band_rows;
+      tile.bands[band] = {part * part_n + n_in_part, int(std::clamp<int64_t>(part_n - n_in_part, 0, band_rows))};
+    }
     context_.kernels.multiply(weight_, loop_, tile);
   });
 }

@@ -26,7 +26,7 @@ struct Context {
   }
 };
 
-// Uninitialised rows of floats. Each starts on a cache line and has kStep floats of slack.
+// Uninitialised rows of floats. Each starts on a cache line and has room for whole spans and a step more.
 class Matrix {
  public:
   Matrix(int64_t rows, int64_t columns);

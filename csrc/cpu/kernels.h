@@ -7,10 +7,13 @@
 
 namespace moe::cpu {
 
-constexpr int kStep = 32;              // inputs that are decoded at once: 16 bytes of 4-bit codes
-constexpr int kTileN = 16;             // weight rows whose scales are staged together
-constexpr int kTransposedTileN = 256;  // wide, so that each k is a run of whole cache lines
-constexpr int kMaxTileM = 96;          // enough tokens to repay dequantising, and few enough to stay near L2
+constexpr int kStep = 32;   // inputs that are decoded at once: 16 bytes of 4-bit codes
+constexpr int kSpan = 128;  // inputs that share a scale in the fixed-point loop
+constexpr int kBandRows = 16;
+constexpr int kBands = 4;
+constexpr int kStagedRows = kBands * kBandRows;
+constexpr int kTransposedBandRows = 256;  // so that each k is a run of whole cache lines
+constexpr int kMaxTileM = 96;             // enough tokens to repay dequantising, and few enough to stay near L2
 
 constexpr int64_t steps_of(const Weight& weight) { return uint64_t(weight.k + kStep - 1) / kStep; }
 
@@ -28,25 +31,35 @@ struct PackedInput {
   bool is_fixed_point;
 };
 
-// out[m, n] = inputs[m].scale * dot(x[m], W[expert, first_n + n]) + bias[expert, first_n + n]
+// Neighbouring rows of a weight.
+struct Band {
+  int64_t first_n;
+  int rows;
+};
+
+// For each n of the bands, out[m, n] = inputs[m].scale * dot(x[m], W[expert, n]) + bias[expert, n].
+//
+// The loops for few tokens take a row of each of four bands at once, and the next tile continues each band. The hardware
+// prefetches four long streams a third faster than it does four neighbouring rows. The other loops take one band.
 struct Tile {
-  int64_t expert, first_n;
-  int n, m;
+  int64_t expert;
+  Band bands[kBands];  // none has more rows than the one before it
+  int m;
   const float* x;  // from `pack`
   int64_t x_stride;
   const PackedInput* inputs;
   float* out;
   int64_t out_stride;
-  const int32_t* step_groups;  // the group in which each step starts
-  char* scratch;  // `tile_scratch_bytes`, on a cache line
+  const int32_t* step_groups;  // the group in which each step starts, up to the end of the last span
+  char* scratch;               // `tile_scratch_bytes`, on a cache line
 };
 
-constexpr int kTransposedSumsStride = kTransposedTileN + 16;  // keeps the tokens' sums in different sets of L1
+constexpr int kTransposedSumsStride = kTransposedBandRows + 16;  // keeps the tokens' sums in different sets of L1
 
 constexpr int64_t tile_scratch_bytes(MainLoop loop, int64_t k) {
   if (loop == MainLoop::kTransposed) return kMaxTileM * kTransposedSumsStride * sizeof(float);
   constexpr int kStagedBytes = 2 * sizeof(float) + 1;  // for each row and step: two scales, and the index of a table
-  return round_up(ceil_div(k, kStep) * kTileN * kStagedBytes, 64);
+  return round_up(ceil_div(k, kStep) * kStagedRows * kStagedBytes, 64);
 }
 
 struct Kernels {
@@ -55,7 +68,7 @@ struct Kernels {
   void (*store)(const float* values, int64_t count, char* target, DType dtype, int64_t stride);
 
   // Puts a row of x * factor in the order in which the main loop decodes weights.
-  // Both rows have room for whole steps and one more, and may be the same.
+  // Both rows have room for whole spans, and may be the same.
   PackedInput (*pack)(const Weight& weight, MainLoop loop, float* x, float factor, float* packed);
   void (*multiply)(const Weight& weight, MainLoop loop, const Tile& tile);
 

@@ -21,10 +21,9 @@ MOE_INLINE Vec widen_fp16(const char* p) { return _mm256_cvtph_ps(read<__m128i>(
 MOE_INLINE void narrow_fp16(Vec values, char* p) { write(p, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
 MOE_INLINE void widen_e4m3(const char* p, Vec* values) {
-  __m256i halves = e4m3_as_fp16(p);
-  asm("" : "+m"(halves));  // through memory, since extracting the upper half takes the port that converts
-  values[0] = widen_fp16(reinterpret_cast<const char*>(&halves));
-  values[1] = widen_fp16(reinterpret_cast<const char*>(&halves) + sizeof halves / 2);
+  const __m256i halves = e4m3_as_fp16(p);
+  values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
 // AVX2 looks up 16 entries only by the byte. Every table's values are exact in bfloat16, so two lookups do.

@@ -6,18 +6,14 @@
 #pragma once
 #include "formats.h"
 
-#ifndef PR
-#define PR 8
-#define PK 512
-#endif
 namespace moe::cpu {
 namespace {
 
 constexpr int kMicroN = 4;
-constexpr int kPanelRows = PR;
-constexpr int kPanelK = PK;
+constexpr int kPanelRows = 8;
+constexpr int kPanelK = 512;
 constexpr int kPanelStride = kPanelK + kCacheLine / sizeof(float);  // keeps its rows in different sets of L1
-static_assert(kTileN % kPanelRows == 0 && kPanelRows % kMicroN == 0 && kPanelK % kStep == 0);
+static_assert(kBandRows % kPanelRows == 0 && kPanelRows % kMicroN == 0 && kPanelK % kStep == 0);
 
 // Writes `count` weights of a tile's row from `first_k` on, and finite values up to the end of their last step.
 using Dequantise = void (*)(const Weight& weight, const Tile& tile, int row, int64_t first_k, int count, float* out);
@@ -25,7 +21,7 @@ using Dequantise = void (*)(const Weight& weight, const Tile& tile, int row, int
 template <class Format>
 void dequantise_steps(const Weight& weight, const Tile& tile, int row, int64_t first_k, int count, float* out) {
   const Staged staged(weight, tile);
-  const char* codes = weight.values.at(tile.expert, tile.first_n + row);
+  const char* codes = weight.values.at(tile.expert, tile.bands[0].first_n + row);
   const auto dequantise = [&](const char* p, int64_t step) __attribute__((always_inline)) {
     const int64_t index = staged.index_of(step) + row;
     Vec w[kStepVectors];
@@ -66,7 +62,7 @@ void multiply_panel(const float* panel, const float* x, int64_t x_stride, int co
   MOE_UNROLL
   for (int m = 0; m < kTokens; ++m) {
     const Vec* of_token = accumulators[m];
-    float* target = sums + m * kTileN;
+    float* target = sums + m * kStagedRows;
     write(target, read<Quad>(target) + sum_lanes(of_token[0], of_token[1], of_token[2], of_token[3]));
   }
 }
@@ -80,29 +76,29 @@ MOE_INLINE void multiply_panel(int tokens, const float* panel, const float* x, i
   multiply_panel<kTokens>(panel, x, x_stride, count, sums);
 }
 
-// sums is [tile.m, kTileN]. `row_bytes` of each row of the next tile are prefetched, a little before each
+// sums is [tile.m, kStagedRows]. `row_bytes` of each row of the next tile are prefetched, a little before each
 // call of the micro-kernel, so that memory works while the FMAs do.
 void multiply_blocked(const Weight& weight, const Tile& tile, Dequantise dequantise, int64_t row_bytes, float* sums) {
-  const char* first = weight.values.at(tile.expert, tile.first_n);
-  const int64_t calls = kTileN / kMicroN * ceil_div(weight.k, kPanelK) * ceil_div(tile.m, kMicroM);
-  const int64_t bytes_per_call = round_up(ceil_div(kTileN * row_bytes, calls), kCacheLine);
-  int64_t ahead = kTileN * row_bytes;
+  const char* first = weight.values.at(tile.expert, tile.bands[0].first_n);
+  const int64_t calls = kBandRows / kMicroN * ceil_div(weight.k, kPanelK) * ceil_div(tile.m, kMicroM);
+  const int64_t bytes_per_call = round_up(ceil_div(kBandRows * row_bytes, calls), kCacheLine);
+  int64_t ahead = kBandRows * row_bytes;
 
-  std::memset(sums, 0, tile.m * kTileN * sizeof(float));
+  std::memset(sums, 0, tile.m * kStagedRows * sizeof(float));
   alignas(kCacheLine) float panel[kPanelRows * kPanelStride];
   for (int64_t first_k = 0; first_k < weight.k; first_k += kPanelK) {
     const int count = smaller(kPanelK, weight.k - first_k);
-    for (int first_row = 0; first_row < tile.n; first_row += kPanelRows) {
-      const int rows = smaller(kPanelRows, round_up(tile.n - first_row, kMicroN));
+    for (int first_row = 0; first_row < tile.bands[0].rows; first_row += kPanelRows) {
+      const int rows = smaller(kPanelRows, round_up(tile.bands[0].rows - first_row, kMicroN));
       for (int r = 0; r < rows; ++r) {
-        dequantise(weight, tile, smaller(first_row + r, tile.n - 1), first_k, count, panel + r * kPanelStride);
+        dequantise(weight, tile, smaller(first_row + r, tile.bands[0].rows - 1), first_k, count, panel + r * kPanelStride);
       }
       for (int token = 0; token < tile.m; token += kMicroM) {
         for (int r = 0; r < rows; r += kMicroN) {
-          const int64_t end = smaller(ahead + bytes_per_call, 2 * kTileN * row_bytes);
+          const int64_t end = smaller(ahead + bytes_per_call, 2 * kBandRows * row_bytes);
           for (; ahead < end; ahead += kCacheLine) prefetch(first, ahead);
           multiply_panel(tile.m - token, panel + r * kPanelStride, tile.x + token * tile.x_stride + first_k,
-                         tile.x_stride, round_up(count, kStep), sums + token * kTileN + first_row + r);
+                         tile.x_stride, round_up(count, kStep), sums + token * kStagedRows + first_row + r);
         }
       }
     }

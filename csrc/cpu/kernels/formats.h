@@ -13,7 +13,7 @@ struct Policy {
   static constexpr int kScalesPerStep = 0;
   static constexpr bool kIsPacked = false;  // 4-bit codes, whose rows are stored as whole steps
   static constexpr int input_at(int position) { return position; }
-  static void stage(const Weight&, const Tile&, const Staged&) {}
+  static void stage(const Weight&, const Columns&, const Staged&) {}
 };
 
 template <DType kDType>
@@ -50,9 +50,9 @@ struct Int8 : Policy {
   static constexpr int kStepBytes = kStep;
   static constexpr int kScalesPerStep = 1;
 
-  static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_float_scales(weight, tile, staged.scales, 1);
-    if (kHasZeros) stage_float_zeros(weight, tile, staged.zeros);
+  static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_float_scales(weight, band, staged.scales, 1);
+    if (kHasZeros) stage_float_zeros(weight, band, staged.zeros);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {
@@ -68,8 +68,8 @@ struct Fp8 : Policy {
   static constexpr int kStepBytes = kStep;
   static constexpr int kScalesPerStep = 1;
 
-  static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_float_scales(weight, tile, staged.scales, kE4m3Factor);
+  static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_float_scales(weight, band, staged.scales, kE4m3Factor);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged&, int64_t, Vec* w) {
@@ -107,15 +107,17 @@ struct Int4 : Nibbles {
   static constexpr int kScalesPerStep = 1;
   static constexpr bool kIsE2m1 = false;
 
-  static void stage_floats(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_float_scales(weight, tile, staged.scales, 1);
-    if (weight.zp) stage_float_zeros(weight, tile, staged.zeros);
+  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_float_scales(weight, band, staged.scales, 1);
+    if (weight.zp) stage_float_zeros(weight, band, staged.zeros);
   }
 
-  static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_float_scales(weight, tile, staged.scales, 1);
-    if (weight.zp) return stage_bytes(weight.zp, tile, staged.tables);
-    std::memset(staged.tables, kDefaultZero, weight.scale.shape[1] * kTileN);
+  static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_float_scales(weight, band, staged.scales, 1);
+    if (weight.zp) return stage_bytes(weight.zp, band, staged.tables);
+    for (int64_t group = 0; group < weight.scale.shape[1]; ++group) {
+ std::memset(staged.tables + group * kStagedRows, kDefaultZero, kBandRows);
+}
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {
@@ -126,12 +128,12 @@ struct Int4 : Nibbles {
 struct Mxfp4 : Nibbles {
   static constexpr bool kIsE2m1 = true;
 
-  static void stage_floats(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_e8m0_scales(weight, tile, staged.scales);
+  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_e8m0_scales(weight, band, staged.scales);
   }
 
-  static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_bytes(weight.scale, tile, staged.tables);
+  static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_bytes(weight.scale, band, staged.tables);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {
@@ -144,12 +146,12 @@ struct Nvfp4 : Nibbles {
   static_assert(nibble_input(15) == 15 && nibble_input(16) == 16, "each half of a step must be one group");
   static constexpr bool kIsE2m1 = true;
 
-  static void stage_floats(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage(weight, tile, staged);
+  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage(weight, band, staged);
   }
 
-  static void stage(const Weight& weight, const Tile& tile, const Staged& staged) {
-    stage_e4m3_scales(weight, tile, staged.scales);
+  static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
+    stage_e4m3_scales(weight, band, staged.scales);
   }
 
   MOE_INLINE static void decode(const char* p, const Staged&, int64_t, Vec* w) {
@@ -160,7 +162,7 @@ struct Nvfp4 : Nibbles {
 // The scale of vector v of a step, for the row whose entry is at `index`.
 template <class Format>
 MOE_INLINE Vec scale_of(const Staged& staged, int64_t index, int v) {
-  return splat(staged.scales[index + v * Format::kScalesPerStep / kStepVectors * kTileN]);
+  return splat(staged.scales[index + v * Format::kScalesPerStep / kStepVectors * kStagedRows]);
 }
 
 template <class Visitor>

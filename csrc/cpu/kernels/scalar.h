@@ -30,7 +30,7 @@ float scale_at(const Weight& weight, int64_t expert, int64_t n, int64_t group) {
 }
 
 void dequantise_scalars(const Weight& weight, const Tile& tile, int row, int64_t first_k, int count, float* out) {
-  const int64_t n = tile.first_n + row;
+  const int64_t n = tile.bands[0].first_n + row;
   const char* codes = weight.values.at(tile.expert, n);
   for (int i = count; i % kStep; ++i) out[i] = 0;
   if (weight.kind == Kind::kDense) {

@@ -1,14 +1,14 @@
 // Staging of a tile's scales and zero points.
 //
-// They are stored [groups, N], so one row's lie a cache line or more apart. A tile gathers those of its 16 rows once,
-// as [groups, 16], and the main loops then know nothing of their types and strides.
+// They are stored [groups, N], so one row's lie a cache line or more apart. A tile gathers those of its rows once, as
+// [groups, kStagedRows], and the main loops then know nothing of their types and strides.
 #pragma once
 #include "rows.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int kTileVectors = kTileN / kLanes;
+constexpr int kBandVectors = kBandRows / kLanes;
 
 struct Staged {
   float* scales;
@@ -16,88 +16,103 @@ struct Staged {
   uint8_t* tables;
   const int32_t* step_groups;
 
-  MOE_INLINE Staged(const Weight& weight, const Tile& tile)
-      : scales(reinterpret_cast<float*>(tile.scratch)),
-        zeros(scales + steps_of(weight) * kTileN),
-        tables(reinterpret_cast<uint8_t*>(zeros + steps_of(weight) * kTileN)),
+  MOE_INLINE Staged(const Weight& weight, const Tile& tile, int band = 0)
+      : scales(reinterpret_cast<float*>(tile.scratch) + band * kBandRows),
+        zeros(scales + steps_of(weight) * kStagedRows),
+        tables(reinterpret_cast<uint8_t*>(tile.scratch) + 2 * sizeof(float) * steps_of(weight) * kStagedRows +
+               band * kBandRows),
         step_groups(tile.step_groups) {}
 
   // Where row 0 has its entry for the start of a step. The other rows follow.
-  MOE_INLINE int64_t index_of(int64_t step) const { return int64_t(step_groups[step]) * kTileN; }
+  MOE_INLINE int64_t index_of(int64_t step) const { return int64_t(step_groups[step]) * kStagedRows; }
 };
+
+// One band of one expert.
+struct Columns {
+  int64_t expert, first_n;
+  int rows;
+};
+
+// An empty band is left as it is: whatever its entries hold, its sums are dropped.
+template <class Stage>
+MOE_INLINE void stage_bands(const Weight& weight, const Tile& tile, Stage stage) {
+  for (int band = 0; band < kBands && tile.bands[band].rows; ++band) {
+    stage(weight, Columns{tile.expert, tile.bands[band].first_n, tile.bands[band].rows}, Staged(weight, tile, band));
+  }
+}
 
 [[gnu::noinline]] void gather_columns(const Tensor& tensor, const char* source, int rows, char* gathered) {
   const int bytes = tensor.element_bytes;
-  std::memset(gathered, 0, kTileN * bytes);
+  std::memset(gathered, 0, kBandRows * bytes);
   for (int row = 0; row < rows; ++row) std::memcpy(gathered + row * bytes, source + row * tensor.stride[2], bytes);
 }
 
-// Calls stage(entries, staged + group * 16) with the tile's 16 entries of each group of an [E, groups, N] tensor.
+// Calls stage(entries, staged + group * kStagedRows) with the band's 16 entries of each group of an [E, groups, N] tensor.
 template <class Entry, class Stage>
-MOE_INLINE void stage_groups(const Tensor& tensor, const Tile& tile, Entry* staged, Stage stage) {
-  const char* first = tensor.at(tile.expert, 0, tile.first_n);
+MOE_INLINE void stage_groups(const Tensor& tensor, const Columns& band, Entry* staged, Stage stage) {
+  const char* first = tensor.at(band.expert, 0, band.first_n);
   const int64_t groups = tensor.shape[1];
   const int64_t stride = tensor.stride[1];
-  if (tile.n == kTileN && tensor.stride[2] == tensor.element_bytes) {
+  if (band.rows == kBandRows && tensor.stride[2] == tensor.element_bytes) {
     for (int64_t group = 0; group < groups; ++group) {
       // For a later tile, as the hardware does not follow so many streams. Groups take turns to reach a new line.
-      prefetch(first, group * stride + kCacheLine + group % 4 * kTileN);
-      stage(first + group * stride, staged + group * kTileN);
+      prefetch(first, group * stride + kCacheLine + group % 4 * kBandRows);
+      stage(first + group * stride, staged + group * kStagedRows);
     }
     return;
   }
   for (int64_t group = 0; group < groups; ++group) {
-    char gathered[kTileN * sizeof(float)];
-    gather_columns(tensor, first + group * stride, tile.n, gathered);
-    stage(gathered, staged + group * kTileN);
+    char gathered[kBandRows * sizeof(float)];
+    gather_columns(tensor, first + group * stride, band.rows, gathered);
+    stage(gathered, staged + group * kStagedRows);
   }
 }
 
 // The same for entries of `kBytes` that `convert` turns into floats, a vector at a time.
 template <int kBytes, class Convert>
-MOE_INLINE void stage_vectors(const Tensor& tensor, const Tile& tile, float* staged, Convert convert) {
-  stage_groups(tensor, tile, staged, [=](const char* entries, float* floats) {
+MOE_INLINE void stage_vectors(const Tensor& tensor, const Columns& band, float* staged, Convert convert) {
+  stage_groups(tensor, band, staged, [=](const char* entries, float* floats) {
     MOE_UNROLL
-    for (int row = 0; row < kTileN; row += kLanes) write(floats + row, convert(entries + row * kBytes));
+    for (int row = 0; row < kBandRows; row += kLanes) write(floats + row, convert(entries + row * kBytes));
   });
 }
 
-void stage_block_scales(const Weight& weight, const Tile& tile, float* staged, float factor) {
+void stage_block_scales(const Weight& weight, const Columns& band, float* staged, float factor) {
   const Tensor& scale = weight.scale;
-  const int64_t first_block = tile.first_n / weight.block_rows;
+  const int64_t first_block = band.first_n / weight.block_rows;
   for (int64_t group = 0; group < scale.shape[2]; ++group) {
-    const Vec same = splat(read<float>(scale.at(tile.expert, first_block, group)) * factor);
+    const Vec same = splat(read<float>(scale.at(band.expert, first_block, group)) * factor);
     MOE_UNROLL
-    for (int row = 0; row < kTileN; row += kLanes) write(staged + group * kTileN + row, same);
+    for (int row = 0; row < kBandRows; row += kLanes) write(staged + group * kStagedRows + row, same);
   }
-  for (int64_t row = (first_block + 1) * weight.block_rows - tile.first_n; row < tile.n; ++row) {
-    const int64_t block = (tile.first_n + row) / weight.block_rows;
+  for (int64_t row = (first_block + 1) * weight.block_rows - band.first_n; row < band.rows; ++row) {
+    const int64_t block = (band.first_n + row) / weight.block_rows;
     for (int64_t group = 0; group < scale.shape[2]; ++group) {
-      staged[group * kTileN + row] = read<float>(scale.at(tile.expert, block, group)) * factor;
+      staged[group * kStagedRows + row] = read<float>(scale.at(band.expert, block, group)) * factor;
     }
   }
 }
 
-void stage_float_scales(const Weight& weight, const Tile& tile, float* staged, float factor) {
-  if (weight.block_rows) return stage_block_scales(weight, tile, staged, factor);
+void stage_float_scales(const Weight& weight, const Columns& band, float* staged, float factor) {
+  if (weight.block_rows) return stage_block_scales(weight, band, staged, factor);
   const Tensor& scale = weight.scale;
   switch (scale.dtype) {
-    case DType::kBf16: return stage_vectors<2>(scale, tile, staged, [=](auto p) { return widen_bf16(p) * factor; });
-    case DType::kFp16: return stage_vectors<2>(scale, tile, staged, [=](auto p) { return widen_fp16(p) * factor; });
-    default: return stage_vectors<4>(scale, tile, staged, [=](auto p) { return load(p) * factor; });
+    case DType::kBf16: return stage_vectors<2>(scale, band, staged, [=](auto p) { return widen_bf16(p) * factor; });
+    case DType::kFp16: return stage_vectors<2>(scale, band, staged, [=](auto p) { return widen_fp16(p) * factor; });
+    default: return stage_vectors<4>(scale, band, staged, [=](auto p) { return load(p) * factor; });
   }
 }
 
-void stage_float_zeros(const Weight& weight, const Tile& tile, float* staged) {
-  stage_vectors<1>(weight.zp, tile, staged, [](auto p) { return widen_int8(p); });
+void stage_float_zeros(const Weight& weight, const Columns& band, float* staged) {
+  stage_vectors<1>(weight.zp, band, staged, [](auto p) { return widen_int8(p); });
 }
 
-void stage_bytes(const Tensor& tensor, const Tile& tile, uint8_t* staged) {
-  stage_groups(tensor, tile, staged, [](const char* entries, uint8_t* bytes) { std::memcpy(bytes, entries, kTileN); });
+void stage_bytes(const Tensor& tensor, const Columns& band, uint8_t* staged) {
+  stage_groups(tensor, band, staged, [](const char* entries, uint8_t* bytes) { std::memcpy(bytes, entries, kBandRows); });
 }
 
-[[maybe_unused]] void stage_e8m0_scales(const Weight& weight, const Tile& tile, float* staged) {
-  stage_vectors<1>(weight.scale, tile, staged, [](auto p) {
+[[maybe_unused]] void stage_e8m0_scales(const Weight& weight, const Columns& band, float* staged) {
+  stage_vectors<1>(weight.scale, band, staged, [](auto p) {
     const Ints bits = (extend_int8(p) & 255) << 23;
     const Ints smallest = Ints(splat(0x1p-127f));  // which is subnormal
     return Vec(bits > smallest ? bits : smallest);
@@ -105,15 +120,15 @@ void stage_bytes(const Tensor& tensor, const Tile& tile, uint8_t* staged) {
 }
 
 // Two groups for each step. The last step may lack its second group, which would cover only padding.
-void stage_e4m3_scales(const Weight& weight, const Tile& tile, float* staged) {
-  stage_groups(weight.scale, tile, staged, [](const char* entries, float* floats) {
-    Vec scales[kTileVectors];
+void stage_e4m3_scales(const Weight& weight, const Columns& band, float* staged) {
+  stage_groups(weight.scale, band, staged, [](const char* entries, float* floats) {
+    Vec scales[kBandVectors];
     widen_e4m3(entries, scales);
     MOE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) write(floats + v * kLanes, scales[v] * kE4m3Factor);
+    for (int v = 0; v < kBandVectors; ++v) write(floats + v * kLanes, scales[v] * kE4m3Factor);
   });
   const int64_t groups = weight.scale.shape[1];
-  if (groups % 2) std::memset(staged + groups * kTileN, 0, kTileN * sizeof(float));
+  if (groups % 2) std::memset(staged + groups * kStagedRows, 0, kBandRows * sizeof(float));
 }
 
 }  // namespace

@@ -1,48 +1,39 @@
 // The main loop for few tokens, where reading the weights is all the work.
 //
-// A few rows are decoded in registers, a step at a time, and meet up to four tokens. Lanes run along K. A step's
+// A row of each band is decoded in registers, a step at a time, and meets up to four tokens. Lanes run along K. A step's
 // products are summed before their scale is applied, so a scale costs one FMA for 32 weights. More tokens take more
-// passes over the tile, which is in cache by then. A sum's order does not depend on how many tokens share its pass.
+// passes over the rows, which are in L1 by then. A sum's order does not depend on how many tokens share its pass.
 #pragma once
 #include "formats.h"
 
-#ifndef SR
-#define SR 4
-#endif
 #ifndef PD
-#define PD 4096
-#endif
-#ifndef HINT
-#define HINT 3
+#define PD 512
 #endif
 namespace moe::cpu {
 namespace {
 
 constexpr int kStreamingTokens = 4;
 
-// The hardware's prefetcher stops at each page, and decoding leaves too few loads in flight without one. Rows follow
-// each other in memory, so software prefetches run through them in order, at the pace of the loads and whole groups of
-// rows ahead.
-MOE_INLINE int64_t prefetch_distance(int64_t group_bytes) { return round_up(PD, group_bytes); }
+// The hardware brings a band's rows to L2. This covers the rest of the way, and the start of each page.
+constexpr int kPrefetchBytes = PD;
 
-template <int kBytes>
-MOE_INLINE void prefetch_run(const char* base, int64_t offset) {
-  MOE_UNROLL
-  for (int line = 0; line < kBytes; line += kCacheLine) __builtin_prefetch(base + offset + line, 0, HINT);
-}
+struct BandRows {
+  const char* rows[kBands];
 
-// Past the tile's end its last row repeats, and those sums are dropped.
-template <int kRows>
-struct RowPointers {
-  const char* rows[kRows];
-
-  MOE_INLINE RowPointers(const Weight& weight, const Tile& tile, int first_row) {
-    const char* first = weight.values.at(tile.expert, tile.first_n);
-    MOE_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = first + smaller(first_row + r, tile.n - 1) * weight.values.stride[1];
-  }
-  MOE_INLINE const char* operator[](int r) const { return rows[r]; }
+  MOE_INLINE const char* operator[](int band) const { return rows[band]; }
 };
+
+// A row of each band. A band that has no such row repeats the first band's, and that sum is dropped.
+MOE_INLINE BandRows band_rows(const Weight& weight, const Tile& tile, int row) {
+  const char* expert = weight.values.at(tile.expert, row);
+  BandRows found;
+  MOE_UNROLL
+  for (int band = 0; band < kBands; ++band) {
+    const int64_t first_n = row < tile.bands[band].rows ? tile.bands[band].first_n : tile.bands[0].first_n;
+    found.rows[band] = expert + first_n * weight.values.stride[1];
+  }
+  return found;
+}
 
 template <class Format>
 MOE_INLINE Vec add_step(const Vec* w, const float* x, const Staged& staged, int64_t index, Vec sum) {
@@ -57,30 +48,30 @@ MOE_INLINE Vec add_step(const Vec* w, const float* x, const Staged& staged, int6
   return sum;
 }
 
+// One row of every band. `sums` starts at the first token's sum for that row of band 0.
 template <class Format, int kTokens>
-void stream_tokens(const Weight& weight, const Tile& tile, int first_token, float* sums) {
-  constexpr int kRows = kTokens == 1 ? SR : 2;
+void stream_rows(const Weight& weight, const Tile& tile, int row, const float* x, float* sums) {
+  constexpr int kAtOnce = kTokens == 1 ? kBands : kBands / 2;  // as many as the registers hold
   const int64_t steps = steps_of(weight);
-  const Staged staged(weight, tile);
-  const float* x = tile.x + first_token * tile.x_stride;
   const int64_t x_stride = tile.x_stride;
-  const int64_t ahead = prefetch_distance(kRows * steps * Format::kStepBytes);
+  const Staged staged(weight, tile);
+  const BandRows rows = band_rows(weight, tile, row);
 
-  for (int first_row = 0; first_row < tile.n; first_row += kRows) {
-    const RowPointers<kRows> rows(weight, tile, first_row);
-    Vec accumulators[kTokens][4] = {};
+  for (int first_band = 0; first_band < kBands && row < tile.bands[first_band].rows; first_band += kAtOnce) {
+    Vec accumulators[kTokens][kBands] = {};
     for (int64_t step = 0; step < steps; ++step) {
-      const int64_t first_index = staged.index_of(step) + first_row;
-      prefetch_run<kRows * Format::kStepBytes>(rows[0], ahead + step * kRows * Format::kStepBytes);
+      const int64_t first_index = staged.index_of(step) + first_band * kBandRows + row;
       MOE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const int64_t index = first_index + r;
+      for (int b = 0; b < kAtOnce; ++b) {
+        const char* codes = rows[first_band + b] + step * Format::kStepBytes;
+        const int64_t index = first_index + b * kBandRows;
+        MOE_UNROLL
+        for (int line = 0; line < Format::kStepBytes; line += kCacheLine) prefetch(codes, kPrefetchBytes + line);
         Vec w[kStepVectors];
-        Format::decode(rows[r] + step * Format::kStepBytes, staged, index, w);
+        Format::decode(codes, staged, index, w);
         MOE_UNROLL
         for (int m = 0; m < kTokens; ++m) {
-          Vec& sum = accumulators[m][r];
-          sum = add_step<Format>(w, x + m * x_stride + step * kStep, staged, index, sum);
+          accumulators[m][b] = add_step<Format>(w, x + m * x_stride + step * kStep, staged, index, accumulators[m][b]);
         }
       }
     }
@@ -88,21 +79,24 @@ void stream_tokens(const Weight& weight, const Tile& tile, int first_token, floa
     for (int m = 0; m < kTokens; ++m) {
       const Vec* of_token = accumulators[m];
       const Quad totals = sum_lanes(of_token[0], of_token[1], of_token[2], of_token[3]);
-      std::memcpy(sums + (first_token + m) * kTileN + first_row, &totals, kRows * sizeof(float));
+      MOE_UNROLL
+      for (int b = 0; b < kAtOnce; ++b) sums[m * kStagedRows + (first_band + b) * kBandRows] = totals[b];
     }
   }
 }
 
-// Fills the rows of `sums`, [tile.m, kTileN], whose tokens are in float32.
+// Fills the rows of `sums`, [tile.m, kStagedRows], whose tokens are in float32.
 template <class Format>
 void multiply_streaming(const Weight& weight, const Tile& tile, float* sums) {
-  constexpr decltype(&stream_tokens<Format, 1>) kPasses[kStreamingTokens] = {
-      stream_tokens<Format, 1>, stream_tokens<Format, 2>, stream_tokens<Format, 3>, stream_tokens<Format, 4>};
-  for (int token = 0; token < tile.m;) {
-    int count = 0;
-    while (count < kStreamingTokens && token + count < tile.m && !tile.inputs[token + count].is_fixed_point) ++count;
-    if (count) kPasses[count - 1](weight, tile, token, sums);
-    token += count ? count : 1;
+  constexpr decltype(&stream_rows<Format, 1>) kPasses[kStreamingTokens] = {
+      stream_rows<Format, 1>, stream_rows<Format, 2>, stream_rows<Format, 3>, stream_rows<Format, 4>};
+  for (int row = 0; row < tile.bands[0].rows; ++row) {
+    for (int token = 0; token < tile.m;) {
+      int count = 0;
+      while (count < kStreamingTokens && token + count < tile.m && !tile.inputs[token + count].is_fixed_point) ++count;
+      if (count) kPasses[count - 1](weight, tile, row, tile.x + token * tile.x_stride, sums + token * kStagedRows + row);
+      token += count ? count : 1;
+    }
   }
 }
 

@@ -39,7 +39,7 @@ void reorder(const float* x, int64_t count, float factor, float* packed) {
 template <class Format>
 PackedInput pack_for(const Weight& weight, MainLoop loop, float* x, float factor, float* packed) {
   const int64_t count = round_up(weight.k, kStep);
-  std::memset(x + weight.k, 0, (count + kStep - weight.k) * sizeof(float));
+  std::memset(x + weight.k, 0, (round_up(weight.k, kSpan) - weight.k) * sizeof(float));
 #if MOE_FIXED_POINT
   if constexpr (Format::kIsPacked) {
     const float scale = loop == MainLoop::kFixedPoint ? fixed_point::pack<Format>(weight, x, packed) : 0;
@@ -58,12 +58,15 @@ PackedInput pack(const Weight& weight, MainLoop loop, float* x, float factor, fl
   return with_format(weight, [&]<class Format>(Format) { return pack_for<Format>(weight, loop, x, factor, packed); });
 }
 
-// Applies what is the same along K. `sums` is [tile.m, sums_stride], with whole vectors in each row.
+// Applies what is the same along K to a band. `sums` is [tile.m, sums_stride], with whole vectors in each row.
 template <int kWidth>
-void finish(const Weight& weight, const Tile& tile, float* sums, int64_t sums_stride) {
+void finish(const Weight& weight, const Tile& tile, const Band& band, const float* sums, int64_t sums_stride) {
   const auto load_columns = [&](const Tensor& tensor, float absent, float* values) {
-    for (int n = 0; n < kWidth; ++n) values[n] = absent;
-    if (tensor) load_row(tensor.at(tile.expert, tile.first_n), tensor.dtype, tensor.stride[1], tile.n, values);
+    for (int n = 0; n < kWidth; n += kLanes) write(values + n, splat(absent));
+    if (!tensor) return;
+    const char* first = tensor.at(tile.expert, band.first_n);
+    prefetch(first, 2 * kCacheLine);
+    load_row(first, tensor.dtype, tensor.stride[1], band.rows, values);
   };
   float row_scales[kWidth];
   float biases[kWidth];
@@ -71,13 +74,13 @@ void finish(const Weight& weight, const Tile& tile, float* sums, int64_t sums_st
   load_columns(weight.bias, 0, biases);
   for (int m = 0; m < tile.m; ++m) {
     const float* row = sums + m * sums_stride;
-    float* out = tile.out + m * tile.out_stride;
-    for (int n = 0; n < tile.n; n += kLanes) {
+    float* out = tile.out + m * tile.out_stride + band.first_n;
+    for (int n = 0; n < band.rows; n += kLanes) {
       const Vec values = load(row + n) * load(row_scales + n) * tile.inputs[m].scale + load(biases + n);
-      if (n + kLanes <= tile.n) {
+      if (n + kLanes <= band.rows) {
         write(out + n, values);
       } else {
-        for (int l = 0; n + l < tile.n; ++l) out[n + l] = values[l];
+        for (int l = 0; n + l < band.rows; ++l) out[n + l] = values[l];
       }
     }
   }
@@ -91,7 +94,7 @@ void multiply_transposed_tile(const Weight& weight, const Tile& tile) {
     case DType::kFp16: multiply_transposed<DType::kFp16>(weight, tile, sums, kTransposedSumsStride); break;
     default: multiply_transposed<DType::kFp32>(weight, tile, sums, kTransposedSumsStride); break;
   }
-  finish<kTransposedTileN>(weight, tile, sums, kTransposedSumsStride);
+  finish<kTransposedBandRows>(weight, tile, tile.bands[0], sums, kTransposedSumsStride);
 }
 
 template <class Format>
@@ -104,20 +107,22 @@ void multiply_steps(const Weight& weight, MainLoop loop, const Tile& tile, float
     if (fixed == tile.m) return;
   }
 #endif
-  Format::stage(weight, tile, Staged(weight, tile));
+  stage_bands(weight, tile, Format::stage);
   if (loop != MainLoop::kBlocked) return multiply_streaming<Format>(weight, tile, sums);
   multiply_blocked(weight, tile, dequantise_steps<Format>, steps_of(weight) * Format::kStepBytes, sums);
 }
 
 void multiply(const Weight& weight, MainLoop loop, const Tile& tile) {
   if (loop == MainLoop::kTransposed) return multiply_transposed_tile(weight, tile);
-  alignas(kCacheLine) float sums[kMaxTileM * kTileN];
+  alignas(kCacheLine) float sums[kMaxTileM * kStagedRows];
   if (loop == MainLoop::kScalar) {
     multiply_blocked(weight, tile, dequantise_scalars, 0, sums);
   } else {
     with_format(weight, [&]<class Format>(Format) { multiply_steps<Format>(weight, loop, tile, sums); });
   }
-  finish<kTileN>(weight, tile, sums, kTileN);
+  for (int band = 0; band < kBands && tile.bands[band].rows; ++band) {
+    finish<kBandRows>(weight, tile, tile.bands[band], sums + band * kBandRows, kStagedRows);
+  }
 }
 
 // The tables are filled on first use, not when the library loads: the CPU may lack this instruction set.

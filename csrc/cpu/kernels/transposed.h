@@ -1,14 +1,14 @@
 // The main loop for dense weights that are stored [K, N], as gpt-oss's and Llama 4's are in transformers.
 //
-// Lanes run along N, and inputs are broadcast. A band of 16 values of k is swept across the tile, with the sums kept in
-// the output between bands. Each sum takes its terms in the order of k, whatever the number of tokens.
+// Lanes run along N, and inputs are broadcast. A slice of 16 values of k is swept across the tile, with the sums kept in
+// the output between slices. Each sum takes its terms in the order of k, whatever the number of tokens.
 #pragma once
 #include "rows.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int kBandK = 16;
+constexpr int kSliceK = 16;
 constexpr int kStripN = 2 * kLanes;
 constexpr int kStripM = 6;  // 12 accumulators, two vectors of weights and one input
 
@@ -36,7 +36,7 @@ void multiply_strip(const Strip& strip, int tokens) {
     right[m] = load(sums + m * sums_stride + kLanes);
   }
   for (int k = 0; k < count; ++k) {
-    prefetch(w, (k + kBandK) * w_stride);
+    prefetch(w, (k + kSliceK) * w_stride);
     const Vec left_weights = widen(w + k * w_stride, kDType);
     const Vec right_weights = widen(w + k * w_stride + kLanes * bytes_of(kDType), kDType);
     MOE_UNROLL
@@ -57,15 +57,15 @@ void multiply_strip(const Strip& strip, int tokens) {
 template <DType kDType>
 void multiply_transposed(const Weight& weight, const Tile& tile, float* sums, int64_t sums_stride) {
   const int bytes = bytes_of(kDType);
-  for (int64_t first_k = 0; first_k < weight.k; first_k += kBandK) {
-    const int count = smaller(kBandK, weight.k - first_k);
-    for (int n = 0; n < tile.n; n += kStripN) {
-      const char* w = weight.values.at(tile.expert, tile.first_n + n, first_k);
+  for (int64_t first_k = 0; first_k < weight.k; first_k += kSliceK) {
+    const int count = smaller(kSliceK, weight.k - first_k);
+    for (int n = 0; n < tile.bands[0].rows; n += kStripN) {
+      const char* w = weight.values.at(tile.expert, tile.bands[0].first_n + n, first_k);
       int64_t w_stride = weight.values.stride[2];
-      char padded[kBandK][kStripN * sizeof(float)];
-      if (tile.n - n < kStripN) {
+      char padded[kSliceK][kStripN * sizeof(float)];
+      if (tile.bands[0].rows - n < kStripN) {
         std::memset(padded, 0, sizeof padded);
-        for (int k = 0; k < count; ++k) std::memcpy(padded[k], w + k * w_stride, (tile.n - n) * bytes);
+        for (int k = 0; k < count; ++k) std::memcpy(padded[k], w + k * w_stride, (tile.bands[0].rows - n) * bytes);
         w = padded[0];
         w_stride = sizeof padded[0];
       }
