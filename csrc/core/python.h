@@ -57,15 +57,15 @@ inline int alignment_of(py::handle tensor) {
 }
 
 inline Activation read_activation(py::handle activation) {
-  const py::object formula = activation.attr("formula");
+  const py::object formula = MOE_ATTRIBUTE(activation, "formula");
   return {
-      .function = function_named(formula.attr("function").cast<std::string>()),
-      .is_gated = formula.attr("is_gated").cast<bool>(),
-      .interleaved = formula.attr("interleaved").cast<bool>(),
-      .alpha = formula.attr("alpha").cast<float>(),
-      .gate_limit = formula.attr("gate_limit").cast<float>(),
-      .limit = formula.attr("limit").cast<float>(),
-      .shift = formula.attr("up_offset").cast<float>(),
+      .function = function_named(MOE_ATTRIBUTE(formula, "function").cast<std::string>()),
+      .is_gated = MOE_ATTRIBUTE(formula, "is_gated").cast<bool>(),
+      .interleaved = MOE_ATTRIBUTE(formula, "interleaved").cast<bool>(),
+      .alpha = MOE_ATTRIBUTE(formula, "alpha").cast<float>(),
+      .gate_limit = MOE_ATTRIBUTE(formula, "gate_limit").cast<float>(),
+      .limit = MOE_ATTRIBUTE(formula, "limit").cast<float>(),
+      .shift = MOE_ATTRIBUTE(formula, "up_offset").cast<float>(),
   };
 }
 

@@ -67,14 +67,14 @@ Tensor read_tensor(py::handle object) {
   Tensor tensor;
   if (object.is_none()) return tensor;
   const ElementType type = read_element_type(MOE_ATTRIBUTE(object, "dtype"));
-  const py::tuple shape = MOE_ATTRIBUTE(object, "shape");
-  const py::tuple strides = MOE_ATTRIBUTE(object, "stride")();
+  const py::object shape = MOE_ATTRIBUTE(object, "shape");
+  const py::object strides = MOE_ATTRIBUTE(object, "stride")();
   tensor.data = python::address_of(object);
   tensor.dtype = type.dtype;
   tensor.element_bytes = type.bytes;
-  for (size_t axis = 0; axis < std::min(shape.size(), std::size(tensor.shape)); ++axis) {
-    tensor.shape[axis] = shape[axis].cast<int64_t>();
-    tensor.stride[axis] = strides[axis].cast<int64_t>() * type.bytes;
+  for (Py_ssize_t axis = 0; axis < std::min(PyTuple_GET_SIZE(shape.ptr()), std::ssize(tensor.shape)); ++axis) {
+    tensor.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
+    tensor.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis)) * type.bytes;
   }
   return tensor;
 }

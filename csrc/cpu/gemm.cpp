@@ -89,12 +89,12 @@ void Gemm::set_input(int64_t row, int64_t expert, float* x, float factor) {
 }
 
 void Gemm::run(const Wave& wave, const Matrix& out) const {
-  const int bands = loop_ == MainLoop::kStreaming || loop_ == MainLoop::kFixedPoint ? kBands : 1;
+  const int bands = bands_of(loop_);
   const int64_t band_rows = loop_ == MainLoop::kTransposed ? kTransposedBandRows : kBandRows;
   const int64_t part_n = weight_.n / weight_.parts();
   const int64_t part_tiles = ceil_div(part_n, bands * band_rows);
   const int64_t block_tiles = part_tiles * weight_.parts();
-  const int64_t work = wave.rows() * weight_.n * weight_.k / 4;  // a weight takes less time than a value of a row
+  const int64_t work = wave.rows() * weight_.n * weight_.k / 8;  // a weight takes less time than a value of a row
   parallel_for(context_.threads, wave.blocks.size() * block_tiles, work, [&](int64_t index, int thread) {
     const Block& block = wave.blocks[index / block_tiles];
     const int64_t part = index % block_tiles / part_tiles;

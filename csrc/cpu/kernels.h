@@ -25,6 +25,10 @@ enum class MainLoop {
   kTransposed,  // dense weights whose N axis is the contiguous one
 };
 
+constexpr int bands_of(MainLoop loop) {
+  return loop == MainLoop::kStreaming || loop == MainLoop::kFixedPoint ? kBands : 1;
+}
+
 // What `pack` made of a row.
 struct PackedInput {
   float scale;
@@ -39,8 +43,9 @@ struct Band {
 
 // For each n of the bands, out[m, n] = inputs[m].scale * dot(x[m], W[expert, n]) + bias[expert, n].
 //
-// The loops for few tokens take a row of each of four bands at once, and the next tile continues each band. The hardware
-// prefetches four long streams a third faster than it does four neighbouring rows. The other loops take one band.
+// The loops for few tokens take a row of each of four bands at once, and the next tile continues each band. The
+// hardware prefetches four long streams a third faster than it does four neighbouring rows. The other loops take one
+// band.
 struct Tile {
   int64_t expert;
   Band bands[kBands];  // none has more rows than the one before it

@@ -13,7 +13,7 @@ from moe_ops.backends import cpu
 
 pytestmark = pytest.mark.skipif(cpu.unavailable() is not None, reason="needs the CPU extension")
 
-FOUR_BITS = ["int4-g32+zp", "int4", "mxfp4", "nvfp4"]
+FOUR_BITS = ["int4-g32+zp", "int4-g128+zp", "int4", "mxfp4", "nvfp4"]
 ODD_GROUPS = ["int4-g16+zp", "int4-g7+perm", "int4-g96+zp+fp32", "int8-g5+zp", "fp8-b5x64", "fp8-b24x20"]
 
 
@@ -48,7 +48,7 @@ def assert_only_rounded(got, expected):
 @pytest.mark.parametrize("format", FORMATS + ODD_GROUPS)
 def test_every_main_loop_gives_the_rounded_product(cpu_backend, format):
     """The widths end inside a tile, a panel and a step, or after an odd number of steps."""
-    for dtype, rows, columns in ((BF16, 37, 608), (BF16, 16, 45), (FP16, 18, 96), (FP32, 35, 531), (FP32, 3, 64)):
+    for dtype, rows, columns in ((BF16, 37, 608), (BF16, 150, 256), (BF16, 16, 45), (FP16, 18, 96), (FP32, 35, 531), (FP32, 3, 64)):
         weight, real = draw(format, rows, columns, dtype)
         for tokens in (1, 2, 3, 4, 5, 11, 100):
             x = inputs(tokens, columns).to(dtype)
@@ -69,12 +69,13 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(cpu_backend, dtype
     torch.testing.assert_close(moe_ops.linear(x, factors, backend="cpu"), expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_every_fp8_code_has_its_value(cpu_backend):
+@pytest.mark.parametrize("column", [4, 21])
+def test_every_fp8_code_has_its_value(cpu_backend, column):
     codes = torch.zeros(1, 256, 32, dtype=torch.uint8)
-    codes[0, :, 21] = torch.arange(256)
+    codes[0, :, column] = torch.arange(256)
     weight = moe_ops.QuantizedWeight("fp8", 32, codes.view(FP8), torch.ones(1, 1, 256))
     got = moe_ops.linear(torch.ones(1, 32), weight, backend="cpu")
-    torch.testing.assert_close(got, codes.view(FP8)[..., 21].float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, codes.view(FP8)[..., column].float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("format", ["int4-g32", "mxfp4", "nvfp4", "int8"])

@@ -26,6 +26,17 @@ MOE_INLINE void widen_e4m3(const char* p, Vec* values) {
   values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
+MOE_INLINE void widen_e4m3_pairs(const char* p, Vec* values) {
+  const auto [even, odd] = e4m3_pairs_as_fp16(p);
+  // The upper halves go through memory, since extracting them would take the port that converts.
+  __m256i stored[] = {even, odd};
+  asm("" : "+m"(stored));
+  values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(even));
+  values[1] = _mm256_cvtph_ps(_mm256_castsi256_si128(odd));
+  values[2] = widen_fp16(reinterpret_cast<const char*>(&stored[0]) + sizeof(__m128i));
+  values[3] = widen_fp16(reinterpret_cast<const char*>(&stored[1]) + sizeof(__m128i));
+}
+
 // AVX2 looks up 16 entries only by the byte. Every table's values are exact in bfloat16, so two lookups do.
 struct alignas(32) NibbleTable {
   uint8_t low[16], high[16];

@@ -24,6 +24,12 @@ MOE_INLINE Vec widen_fp16(const char* p) { return _mm512_cvtph_ps(read<__m256i>(
 MOE_INLINE void narrow_fp16(Vec values, char* p) { write(p, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 MOE_INLINE void widen_e4m3(const char* p, Vec* values) { values[0] = _mm512_cvtph_ps(e4m3_as_fp16(p)); }
 
+MOE_INLINE void widen_e4m3_pairs(const char* p, Vec* values) {
+  const auto [even, odd] = e4m3_pairs_as_fp16(p);
+  values[0] = _mm512_cvtph_ps(even);
+  values[1] = _mm512_cvtph_ps(odd);
+}
+
 struct NibbleTable {
   Vec values;
 

@@ -62,6 +62,14 @@ MOE_INLINE void widen_e4m3(const char* p, Vec* values) {
   for (int v = 0; v < 4; ++v) values[v] = Vec{at(4 * v), at(4 * v + 1), at(4 * v + 2), at(4 * v + 3)};
 }
 
+MOE_INLINE void widen_e4m3_pairs(const char* p, Vec* values) {
+  MOE_UNROLL
+  for (int v = 0; v < kStepVectors; ++v) {
+    const auto at = [&](int pair) { return kE4m3.values[uint8_t(p[2 * (v / 2 * kLanes + pair) + v % 2])]; };
+    values[v] = Vec{at(0), at(1), at(2), at(3)};
+  }
+}
+
 struct NibbleTable {
   float values[16];
 

@@ -23,5 +23,20 @@ MOE_INLINE __m256i e4m3_as_fp16(const char* p) {
   return shifted ^ (carried & _mm256_set1_epi16(0x4000));
 }
 
+// The same for 16 pairs of codes, in fewer operations. A NaN may come out in its pair's other place, which makes no
+// difference to a dot product.
+struct Fp16Pairs {
+  __m256i even, odd;
+};
+
+MOE_INLINE Fp16Pairs e4m3_pairs_as_fp16(const char* p) {
+  const __m256i codes = read<__m256i>(p);
+  const __m256i fields = _mm256_set1_epi16(0xbf80);
+  const __m256i past_largest = _mm256_subs_epu8(_mm256_add_epi8(codes, codes), _mm256_set1_epi8(0xfd));
+  const __m256i nans = _mm256_cmpgt_epi16(past_largest, __m256i{});
+  return {_mm256_maddubs_epi16(_mm256_set1_epi16(0x0080), codes) & fields,
+          (_mm256_srai_epi16(codes, 1) & fields) | nans};
+}
+
 }  // namespace
 }  // namespace moe::cpu

@@ -91,7 +91,8 @@ void multiply_blocked(const Weight& weight, const Tile& tile, Dequantise dequant
     for (int first_row = 0; first_row < tile.bands[0].rows; first_row += kPanelRows) {
       const int rows = smaller(kPanelRows, round_up(tile.bands[0].rows - first_row, kMicroN));
       for (int r = 0; r < rows; ++r) {
-        dequantise(weight, tile, smaller(first_row + r, tile.bands[0].rows - 1), first_k, count, panel + r * kPanelStride);
+        dequantise(weight, tile, smaller(first_row + r, tile.bands[0].rows - 1), first_k, count,
+                   panel + r * kPanelStride);
       }
       for (int token = 0; token < tile.m; token += kMicroM) {
         for (int r = 0; r < rows; r += kMicroN) {

@@ -154,8 +154,8 @@ float pack(const Weight& weight, const float* x, float* packed) {
   return Format::kIsE2m1 ? unit / 2 : unit;
 }
 
-// Keeps a vector in a register, and its computation in the order of the source. Left alone, the compiler loads codes and
-// inputs again for each use, and loads are what this loop runs out of first.
+// Keeps a vector in a register, and its computation in the order of the source. Left alone, the compiler loads codes
+// and inputs again for each use, and loads are what this loop runs out of first.
 template <class Vector>
 MOE_INLINE Vector pinned(Vector vector) {
   asm volatile("" : "+x"(vector));
@@ -226,18 +226,21 @@ MOE_INLINE void add_span(const BandRows& rows, int64_t offset, const Span& x, En
   MOE_UNROLL
   for (int pair = 0; pair < kPairs; ++pair) {
     __m256i totals[kBands];
-    multiply_pair<Format>(rows, offset, x, pair, [&](int band, Products of_band) { totals[band] = pinned(of_band.total()); });
+    multiply_pair<Format>(rows, offset, x, pair,
+                          [&](int band, Products of_band) { totals[band] = pinned(of_band.total()); });
     const auto of_pair = [&](const float* staged) {
       const auto of_step = [&](int step) { return staged + int64_t(entries.groups[2 * pair + step]) * kStagedRows; };
       return _mm256_loadu2_m128(of_step(1), of_step(0));
     };
     const __m256 early_scales = of_pair(entries.scales) * x.scale;
-    const __m256 late_scales = Format::kScalesPerStep == 2 ? of_pair(entries.scales + kStagedRows) * x.scale : early_scales;
+    const __m256 late_scales =
+        Format::kScalesPerStep == 2 ? of_pair(entries.scales + kStagedRows) * x.scale : early_scales;
     const __m256 zeros = kHasZeros ? of_pair(entries.zeros) : __m256{};
     MOE_UNROLL
     for (int band = 0; band < kBands; ++band) {
       const __m256 raw = _mm256_cvtepi32_ps(totals[band]);
-      const __m256 centred = kHasZeros ? _mm256_fnmadd_ps(spread(zeros, zeros, band), x.sums[pair], raw) : raw - x.sums[pair];
+      const __m256 centred =
+          kHasZeros ? _mm256_fnmadd_ps(spread(zeros, zeros, band), x.sums[pair], raw) : raw - x.sums[pair];
       sums[band] = pinned(_mm256_fmadd_ps(centred, spread(early_scales, late_scales, band), sums[band]));
     }
   }
@@ -263,39 +266,52 @@ void interleave_bands(float* staged, int64_t groups) {
 
 constexpr int interleaved_index(int row) { return row % 4 * kBandRows + row / 4 * 4; }
 
+template <class Format, bool kHasZeros, bool kIsWide>
+MOE_INLINE Quad dot_spans(BandRows rows, int64_t bytes, const Span* x, Entries entries) {
+  __m256 sums[kBands] = {};
+  for (int64_t offset = 0; offset < bytes; offset += kSpanBytes, ++x, entries.groups += kSpan / kStep) {
+    if constexpr (kIsWide) {
+      add_wide_span<Format, kHasZeros>(rows, offset, *x, entries, sums);
+    } else {
+      add_span<Format, kHasZeros>(rows, offset, *x, entries, sums);
+    }
+  }
+  return sum_eight_lanes(sums[0], sums[1], sums[2], sums[3]);
+}
+
+// A short last span is copied, so that nothing is read past a row.
+template <class Format, bool kHasZeros, bool kIsWide>
+[[gnu::noinline]] Quad dot_last_span(BandRows rows, int64_t row_bytes, const Span* x, Entries entries) {
+  const int64_t span = row_bytes / kSpanBytes;
+  char padded[kBands][kSpanBytes] = {};
+  for (int band = 0; band < kBands; ++band) {
+    for (int offset = 0; offset < row_bytes % kSpanBytes; offset += Format::kStepBytes) {
+      std::memcpy(padded[band] + offset, rows[band] + span * kSpanBytes + offset, Format::kStepBytes);
+    }
+  }
+  entries.groups += span * kSpan / kStep;
+  return dot_spans<Format, kHasZeros, kIsWide>({padded[0], padded[1], padded[2], padded[3]}, kSpanBytes, x + span,
+                                               entries);
+}
+
 // Decoding is so small a part of the work that tokens do not share it.
 template <class Format, bool kHasZeros, bool kIsWide>
-void multiply_rows(const Weight& weight, const Tile& tile, float* sums) {
-  constexpr auto add = kIsWide ? add_wide_span<Format, kHasZeros> : add_span<Format, kHasZeros>;
+void multiply_rows(const Weight& weight, const Tile& tile, float* __restrict sums) {
   const Staged staged(weight, tile);
   if (!kIsWide) interleave_bands(staged.scales, weight.scale.shape[1]);
   if (!kIsWide && kHasZeros) interleave_bands(staged.zeros, weight.scale.shape[1]);
 
-  // A short last span is copied, so that nothing is read past a row.
   const int64_t row_bytes = steps_of(weight) * Format::kStepBytes;
   const int64_t whole_bytes = row_bytes / kSpanBytes * kSpanBytes;
-  char padded[kBands][kSpanBytes] = {};
-  const BandRows padded_rows{padded[0], padded[1], padded[2], padded[3]};
-
-  for (int row = 0; row < tile.bands[0].rows; ++row) {
-    const BandRows rows = band_rows(weight, tile, row);
-    for (int64_t offset = whole_bytes; offset < row_bytes; offset += Format::kStepBytes) {
-      for (int band = 0; band < kBands; ++band) {
-        std::memcpy(padded[band] + offset - whole_bytes, rows[band] + offset, Format::kStepBytes);
-      }
-    }
+  BandRows rows = first_rows(weight, tile);
+  for (int row = 0; row < tile.bands[0].rows; rows.advance(weight, tile, ++row)) {
     const int entry = kIsWide ? row : interleaved_index(row);
+    const Entries entries{staged.scales + entry, staged.zeros + entry, staged.step_groups};
     for (int token = 0; token < tile.m; ++token) {
       if (!tile.inputs[token].is_fixed_point) continue;
       const Span* x = reinterpret_cast<const Span*>(tile.x + token * tile.x_stride);
-      Entries entries{staged.scales + entry, staged.zeros + entry, staged.step_groups};
-      __m256 accumulators[kBands] = {};
-      for (int64_t offset = 0; offset < whole_bytes; offset += kSpanBytes) {
-        add(rows, offset, *x++, entries, accumulators);
-        entries.groups += kSpan / kStep;
-      }
-      if (whole_bytes < row_bytes) add(padded_rows, 0, *x, entries, accumulators);
-      const Quad totals = sum_eight_lanes(accumulators[0], accumulators[1], accumulators[2], accumulators[3]);
+      Quad totals = dot_spans<Format, kHasZeros, kIsWide>(rows, whole_bytes, x, entries);
+      if (whole_bytes < row_bytes) totals += dot_last_span<Format, kHasZeros, kIsWide>(rows, row_bytes, x, entries);
       MOE_UNROLL
       for (int band = 0; band < kBands; ++band) sums[token * kStagedRows + band * kBandRows + row] = totals[band];
     }
@@ -305,7 +321,7 @@ void multiply_rows(const Weight& weight, const Tile& tile, float* sums) {
 // Fills the rows of `sums`, [tile.m, kStagedRows], whose tokens are in fixed point.
 template <class Format>
 void multiply(const Weight& weight, const Tile& tile, float* sums) {
-  stage_bands(weight, tile, Format::stage_floats);
+  stage_bands(weight, tile, kBands, Format::stage_floats);
   if constexpr (Format::kIsE2m1) {
     multiply_rows<Format, false, false>(weight, tile, sums);
   } else if (has_wide_groups(weight)) {

@@ -26,14 +26,16 @@ struct Dense : Policy {
   }
 };
 
-// A shift gives the even inputs of a vector of pairs, and a mask the odd ones.
-struct Bf16 : Policy {
-  static constexpr int kStepBytes = 2 * kStep;
-
+// Formats that decode a vector of pairs as a vector of their even inputs, and then one of their odd inputs.
+struct Pairs : Policy {
   static constexpr int input_at(int position) {
     const int pair_vector = position / (2 * kLanes);
     return 2 * (pair_vector * kLanes + position % kLanes) + position / kLanes % 2;
   }
+};
+
+struct Bf16 : Pairs {
+  static constexpr int kStepBytes = 2 * kStep;
 
   MOE_INLINE static void decode(const char* p, const Staged&, int64_t, Vec* w) {
     MOE_UNROLL
@@ -64,7 +66,7 @@ struct Int8 : Policy {
   }
 };
 
-struct Fp8 : Policy {
+struct Fp8 : Pairs {
   static constexpr int kStepBytes = kStep;
   static constexpr int kScalesPerStep = 1;
 
@@ -72,10 +74,7 @@ struct Fp8 : Policy {
     stage_float_scales(weight, band, staged.scales, kE4m3Factor);
   }
 
-  MOE_INLINE static void decode(const char* p, const Staged&, int64_t, Vec* w) {
-    widen_e4m3(p, w);
-    widen_e4m3(p + kStep / 2, w + kStepVectors / 2);
-  }
+  MOE_INLINE static void decode(const char* p, const Staged&, int64_t, Vec* w) { widen_e4m3_pairs(p, w); }
 };
 
 // A 4-bit code indexes a table, and a byte of its group chooses the table: the zero point or the exponent.
@@ -116,8 +115,8 @@ struct Int4 : Nibbles {
     stage_float_scales(weight, band, staged.scales, 1);
     if (weight.zp) return stage_bytes(weight.zp, band, staged.tables);
     for (int64_t group = 0; group < weight.scale.shape[1]; ++group) {
- std::memset(staged.tables + group * kStagedRows, kDefaultZero, kBandRows);
-}
+      std::memset(staged.tables + group * kStagedRows, kDefaultZero, kBandRows);
+    }
   }
 
   MOE_INLINE static void decode(const char* p, const Staged& staged, int64_t index, Vec* w) {

@@ -33,11 +33,12 @@ struct Columns {
   int rows;
 };
 
-// An empty band is left as it is: whatever its entries hold, its sums are dropped.
+// An empty band's sums are dropped, but stale entries could be subnormal and slow, so it stages the first band's.
 template <class Stage>
-MOE_INLINE void stage_bands(const Weight& weight, const Tile& tile, Stage stage) {
-  for (int band = 0; band < kBands && tile.bands[band].rows; ++band) {
-    stage(weight, Columns{tile.expert, tile.bands[band].first_n, tile.bands[band].rows}, Staged(weight, tile, band));
+MOE_INLINE void stage_bands(const Weight& weight, const Tile& tile, int bands, Stage stage) {
+  for (int band = 0; band < bands; ++band) {
+    const Band& source = tile.bands[tile.bands[band].rows ? band : 0];
+    stage(weight, Columns{tile.expert, source.first_n, source.rows}, Staged(weight, tile, band));
   }
 }
 
@@ -47,7 +48,8 @@ MOE_INLINE void stage_bands(const Weight& weight, const Tile& tile, Stage stage)
   for (int row = 0; row < rows; ++row) std::memcpy(gathered + row * bytes, source + row * tensor.stride[2], bytes);
 }
 
-// Calls stage(entries, staged + group * kStagedRows) with the band's 16 entries of each group of an [E, groups, N] tensor.
+// Calls stage(entries, staged + group * kStagedRows) with the band's 16 entries of each group of an [E, groups, N]
+// tensor.
 template <class Entry, class Stage>
 MOE_INLINE void stage_groups(const Tensor& tensor, const Columns& band, Entry* staged, Stage stage) {
   const char* first = tensor.at(band.expert, 0, band.first_n);
@@ -108,7 +110,8 @@ void stage_float_zeros(const Weight& weight, const Columns& band, float* staged)
 }
 
 void stage_bytes(const Tensor& tensor, const Columns& band, uint8_t* staged) {
-  stage_groups(tensor, band, staged, [](const char* entries, uint8_t* bytes) { std::memcpy(bytes, entries, kBandRows); });
+  stage_groups(tensor, band, staged,
+               [](const char* entries, uint8_t* bytes) { std::memcpy(bytes, entries, kBandRows); });
 }
 
 [[maybe_unused]] void stage_e8m0_scales(const Weight& weight, const Columns& band, float* staged) {

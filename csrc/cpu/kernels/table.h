@@ -107,7 +107,7 @@ void multiply_steps(const Weight& weight, MainLoop loop, const Tile& tile, float
     if (fixed == tile.m) return;
   }
 #endif
-  stage_bands(weight, tile, Format::stage);
+  stage_bands(weight, tile, bands_of(loop), Format::stage);
   if (loop != MainLoop::kBlocked) return multiply_streaming<Format>(weight, tile, sums);
   multiply_blocked(weight, tile, dequantise_steps<Format>, steps_of(weight) * Format::kStepBytes, sums);
 }

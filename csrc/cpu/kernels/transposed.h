@@ -1,7 +1,7 @@
 // The main loop for dense weights that are stored [K, N], as gpt-oss's and Llama 4's are in transformers.
 //
-// Lanes run along N, and inputs are broadcast. A slice of 16 values of k is swept across the tile, with the sums kept in
-// the output between slices. Each sum takes its terms in the order of k, whatever the number of tokens.
+// Lanes run along N, and inputs are broadcast. A slice of 16 values of k is swept across the tile, with the sums kept
+// in the output between slices. Each sum takes its terms in the order of k, whatever the number of tokens.
 #pragma once
 #include "rows.h"
 

@@ -37,7 +37,7 @@ constexpr float e4m3_value(int code) {
   return code & 128 ? -magnitude : magnitude;
 }
 
-// `widen_e4m3` returns values that are this many times too small, since it reads the codes' bits as float16.
+// Decoded e4m3 values are this many times too small, since x86 reads the codes' bits as float16.
 constexpr float kE4m3Factor = 256;
 
 }  // namespace
