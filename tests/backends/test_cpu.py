@@ -8,8 +8,7 @@ import torch
 from reference import BF16, FORMATS, FP8, FP16, FP32, Backend, assert_same_bits, make_case, random_weight
 
 import moe_ops
-from moe_ops import dispatch
-from moe_ops.backends import cpu
+from moe_ops.backends import cpu, plan_cache
 
 pytestmark = pytest.mark.skipif(cpu.unavailable() is not None, reason="needs the CPU extension")
 
@@ -211,7 +210,7 @@ def test_without_the_extension_the_reference_serves(monkeypatch):
         raise ImportError("no compiler")
 
     monkeypatch.setattr(cpu, "library", fail)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(plan_cache, "_plans", {})
     case = make_case(Backend("auto", "cpu"))
     case.check()
     choice = moe_ops.explain(*case.arguments)
