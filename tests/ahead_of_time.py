@@ -1,6 +1,7 @@
 """Compiles the Triton kernels that a call would launch, for a GPU that need not be there. Nothing is run.
 
-Import it in a process where the interpreter is off.
+Import it in a process where the interpreter is off. As a script it compiles each kernel once, which is how CI tries
+the newest release of Triton.
 """
 
 import contextlib
@@ -8,12 +9,16 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
-from reference import Backend, make_case
+from reference import BF16, FP16, Backend, make_case
 from triton.backends.compiler import GPUTarget
 
-import moe_ops.backends.triton
+import moe_ops.backends.triton.lora
+from moe_ops.backends import triton as backend
+from moe_ops.backends.triton.sorting import MAX_ONE_LAUNCH_SLOTS
 from moe_ops.backends.triton.tiles import Device
+from moe_ops.contract import Routing
 
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one block
 
@@ -52,4 +57,49 @@ def compile_layer(capability, format, dtype, tokens, trains):
         out = case.run()
         if trains:
             out.backward(out.detach())
+    return _describe(kernels)
+
+
+def compile_lora(capability, dtype, rank):
+    """The same for the low-rank steps alone."""
+    case = make_case(Backend("triton", "cpu"), "dense", dtype, experts=2, hidden=512, intermediate=256, bias=True)
+    loras = []
+    for experts, outputs, inputs in (case.w1.shape, case.w2.shape):
+        shapes = (experts, rank, inputs), (experts, outputs, rank)
+        loras.append([torch.zeros(shape, requires_grad=True) for shape in shapes])
+    with compiling_for(capability) as kernels, contextlib.ExitStack() as patches:
+        for module in (backend.gemm, backend.gemm_dgrad, backend.sorting, backend.reductions):
+            patches.enter_context(mock.patch.object(module, "launch"))
+        out = moe_ops.lora_experts(*case.arguments, *loras, backend="triton", **case.options)
+        out.backward(out.detach())
+    return _describe(kernels)
+
+
+def compile_routing(capability):
+    """The same for the kernels that no layer above reaches."""
+    logits = torch.zeros(4, 64)
+    weights, ids = torch.zeros(4, 2), torch.zeros(4, 2, dtype=torch.int32)
+    offsets = torch.zeros(3, dtype=torch.int32)
+    with compiling_for(capability) as kernels:
+        backend.route(logits, logits[0], Routing(2, "sigmoid", num_groups=8, top_groups=4), weights, ids)
+        backend.sort_tokens(ids.new_zeros(MAX_ONE_LAUNCH_SLOTS, 2), 64, None)
+        backend.sum_segments(logits, offsets, None, 1, None, logits.dtype)
+        backend.dot_rows(logits, logits, ids)
+    return _describe(kernels)
+
+
+def _describe(kernels):
     return [(kernel.name, kernel.metadata.shared, kernel.asm["ptx"]) for kernel in kernels]
+
+
+if __name__ == "__main__":
+    compiled = [
+        *compile_layer(90, "dense", BF16, 2000, True),
+        *compile_layer(90, "int4-g128+zp", FP16, 200, True),
+        *compile_layer(90, "fp8-b128x128-group", BF16, 20, False),
+        *compile_layer(90, "mxfp4", BF16, 3, False),
+        *compile_lora(90, BF16, 16),
+        *compile_routing(90),
+    ]
+    assert max(shared for _, shared, _ in compiled) <= 1024 * SHARED_MEMORY[90]
+    print(f"Triton {triton.__version__} compiles {', '.join(sorted({name for name, *_ in compiled}))}")

@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from ahead_of_time import SHARED_MEMORY, compile_layer
+from ahead_of_time import SHARED_MEMORY, compile_layer, compile_lora
 from reference import BF16, FORMATS, FP16, FP32
 
 from moe_ops.backends.triton import tiles
@@ -44,6 +44,17 @@ def compiler():
 def test_a_layer_compiles_and_fits(compiler, capability, format, dtype, tokens, trains):
     kernels = compiler.submit(compile_layer, capability, format, dtype, tokens, trains).result()
     assert {"_sort", "_grouped_gemm", "_combine", *["_dgrad"] * trains} <= {name for name, *_ in kernels}
+    assert_fit(kernels, capability)
+
+
+@pytest.mark.parametrize(("capability", "dtype", "rank"), [(75, FP16, 8), (86, BF16, 64), (90, BF16, 130)], ids=str)
+def test_lora_compiles_and_fits(compiler, capability, dtype, rank):
+    kernels = compiler.submit(compile_lora, capability, dtype, rank).result()
+    assert {"shrink", "expand", "factor_grad", "activate_rows"} <= {name for name, *_ in kernels}
+    assert_fit(kernels, capability)
+
+
+def assert_fit(kernels, capability):
     for name, shared, ptx in kernels:
         assert shared <= 1024 * SHARED_MEMORY[capability], name
         if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):  # an operand is in registers, which a loop reuses

@@ -45,6 +45,7 @@ def can_use_tma(*tensors: Tensor) -> bool:
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument. Grids have one dimension, since the others end at 65,535."""
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
     if programs:
         with torch.cuda.device_of(first):
             kernel[(programs,)](first, *arguments, **options)
