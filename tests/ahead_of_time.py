@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import moe_ops.backends.triton.lora
 from moe_ops.backends import triton as backend
+from moe_ops.backends.triton import cache, wna16
 from moe_ops.backends.triton.sorting import MAX_ONE_LAUNCH_SLOTS
 from moe_ops.backends.triton.tiles import Device
 from moe_ops.contract import Routing
@@ -75,7 +76,7 @@ def compile_lora(capability, dtype, rank):
     return _describe(kernels)
 
 
-def compile_routing(capability):
+def compile_others(capability):
     """The same for the kernels that no layer above reaches."""
     logits = torch.zeros(4, 64)
     weights, ids = torch.zeros(4, 2), torch.zeros(4, 2, dtype=torch.int32)
@@ -85,6 +86,11 @@ def compile_routing(capability):
         backend.sort_tokens(ids.new_zeros(MAX_ONE_LAUNCH_SLOTS, 2), 64, None)
         backend.sum_segments(logits, offsets, None, 1, None, logits.dtype)
         backend.dot_rows(logits, logits, ids)
+        table = torch.zeros(2, 8, dtype=torch.int64)
+        maps, misses = cache.look_up(ids, table, table[0], 4, True)
+        cache.copy_misses([logits], [logits], maps[0], misses[0])
+        codes = torch.zeros(2, 64, 64, dtype=torch.uint8)
+        wna16.convert_wna16(codes, torch.zeros(2, 64, 4, dtype=BF16), None, ids, None, 4, True)
     return _describe(kernels)
 
 
@@ -99,7 +105,7 @@ if __name__ == "__main__":
         *compile_layer(90, "fp8-b128x128-group", BF16, 20, False),
         *compile_layer(90, "mxfp4", BF16, 3, False),
         *compile_lora(90, BF16, 16),
-        *compile_routing(90),
+        *compile_others(90),
     ]
     assert max(shared for _, shared, _ in compiled) <= 1024 * SHARED_MEMORY[90]
     print(f"Triton {triton.__version__} compiles {', '.join(sorted({name for name, *_ in compiled}))}")

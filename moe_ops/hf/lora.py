@@ -36,7 +36,7 @@ class ParamWrapper(layer.ParamWrapper):
         """PEFT takes the adapter's shape, dtype and device from this."""
         if self._is_dense:
             return self._weight
-        experts = self.get_base_layer()
+        experts: Any = self.get_base_layer()
         stand_in = experts.qweight.new_empty((), dtype=experts.adapter_dtype).expand(self._weight.shape)
         return stand_in.mT if experts.is_transposed else stand_in
 
@@ -48,7 +48,7 @@ class ParamWrapper(layer.ParamWrapper):
         super().update_layer(*args, **kwargs)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        experts = self.get_base_layer()
+        experts: Any = self.get_base_layer()
         runs_on_moe_ops = not hasattr(experts, "config") or experts.config._experts_implementation == NAME
         is_weight = self.parameter_name in projections(experts)
         if self.disable_adapters or self.merged or not (runs_on_moe_ops and is_weight):
@@ -60,9 +60,11 @@ class ParamWrapper(layer.ParamWrapper):
 
     def _lora(self, adapter: str) -> LoRA:
         """The adapter, for the weight as [experts, outputs, inputs] and in the order in which that is held."""
-        experts = self.get_base_layer()
-        a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1))
-        b = self.lora_B[adapter].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        experts: Any = self.get_base_layer()
+        lora_a: Any = self.lora_A[adapter]
+        lora_b: Any = self.lora_B[adapter]
+        a = lora_a.weight.unflatten(0, (self.num_experts, -1))
+        b = lora_b.weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
         if self._did_swap_in_out_features == experts.is_transposed:
             a, b = b.mT, a.mT
         if (order := getattr(experts, "intermediate_order", None)) is not None:

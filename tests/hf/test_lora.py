@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from torch.distributed.fsdp import fully_shard
 
 import moe_ops
 from moe_ops import hf
@@ -232,3 +233,24 @@ def test_the_example_learns_on_a_quantised_granite(tmp_path):
     losses = lora.fine_tune(tmp_path / "base", [torch.tensor([tiny.TOKENS])] * 12, tmp_path / "adapter")
     assert losses[-1] < losses[0] - 0.05
     assert Path(tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+def _train_on_ranks(rank, folder):
+    """Both ranks see the same tokens, so the mean of their gradients is that of one process."""
+    wanted = loss_and_gradients(adapt(hf.from_pretrained(folder / "base", quantize=FORMAT)))
+    for is_sharded in (False, True):
+        model = adapt(hf.from_pretrained(folder / "base", quantize=FORMAT))
+        if is_sharded:
+            for module in (*model.base_model.model.model.layers, model):
+                fully_shard(module)
+        wrapped = model if is_sharded else torch.nn.parallel.DistributedDataParallel(model)
+        ids = torch.tensor([tiny.TOKENS])
+        wrapped(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                tiny.assert_same(parameter.grad.full_tensor() if is_sharded else parameter.grad, wanted[name])
+
+
+def test_ddp_and_fsdp2(tmp_path):
+    MODELS["gpt_oss"]().save_pretrained(tmp_path / "base")
+    tiny.spawn(_train_on_ranks, tmp_path, tmp_path)
