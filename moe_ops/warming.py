@@ -28,8 +28,8 @@ def warm_up(
     if not layers:
         raise ValueError(f"module must hold experts that run on moe_ops, but this {type(module).__name__} has none")
     for layer, its_top_k in layers:
-        caches = (part for part in layer.modules() if isinstance(part, CachedExperts))  # their weights are on the host
-        device = next(itertools.chain(caches, layer.parameters(), layer.buffers())).device
+        caches = [part for part in layer.modules() if isinstance(part, CachedExperts)]  # their weights are on the host
+        device = caches[0].device if caches else next(itertools.chain(layer.parameters(), layer.buffers())).device
         if device.type != "cuda":
             continue
         floats = (p.dtype for p in itertools.chain(layer.parameters(), module.parameters()) if p.element_size() > 1)

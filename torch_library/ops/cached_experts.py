@@ -33,7 +33,8 @@ def with_tensors(w1: Weight, w2: Weight, tensors: list[Tensor]) -> tuple[Weight,
     supply = iter(tensors)
 
     def replace(weight: Weight) -> Weight:
-        return weight._replace(**{field: next(supply) for field in _PER_EXPERT if getattr(weight, field) is not None})
+        fields: dict[str, Any] = {field: next(supply) for field in _PER_EXPERT if getattr(weight, field) is not None}
+        return weight._replace(**fields)
 
     return replace(w1), replace(w2)
 
