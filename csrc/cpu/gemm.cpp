@@ -16,6 +16,9 @@ constexpr double kMaxFixedPointRows = 8;
 // A wave is long enough to hide its barriers, and short enough that its rows are still in L3 for the next step.
 constexpr int64_t kWaveFloatsPerThread = 1 << 19;
 
+// Or the prefetcher runs on from one thread's scratch memory into the next one's, and takes lines that are being written.
+constexpr int64_t kScratchGapBytes = 16384;
+
 // Whether the formats' policies can read the weight.
 bool has_whole_steps(const Weight& weight) {
   const Tensor& values = weight.values;
@@ -70,7 +73,7 @@ Gemm::Gemm(const Context& context, const Weight& weight, double rows_per_expert,
       inputs_(weight.parts() * max_rows, weight.k),
       packed_inputs_(weight.parts() * max_rows),
       step_groups_(round_up(weight.k, kSpan) / kStep),
-      scratch_(context.threads, tile_scratch_bytes(loop_, weight.k) / sizeof(float)) {
+      scratch_(context.threads, (tile_scratch_bytes(loop_, weight.k) + kScratchGapBytes) / sizeof(float)) {
   for (int64_t step = 0; step < std::ssize(step_groups_); ++step) {
     step_groups_[step] = std::min(step, steps_of(weight) - 1) * kStep / weight.group_size;
   }

@@ -22,7 +22,7 @@ template <class Body>
 void parallel_for(int threads, int64_t count, int64_t work, Body body) {
 #ifdef _OPENMP
   if (threads > 1 && count > 1 && work >= kMinParallelWork) {
-    struct alignas(64) Run {
+    struct alignas(256) Run {  // far enough apart that no prefetcher takes a neighbour
       std::atomic<int64_t> next;
       int64_t end;
     };
