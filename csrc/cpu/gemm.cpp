@@ -16,7 +16,8 @@ constexpr double kMaxFixedPointRows = 8;
 // A wave is long enough to hide its barriers, and short enough that its rows are still in L3 for the next step.
 constexpr int64_t kWaveFloatsPerThread = 1 << 19;
 
-// Or the prefetcher runs on from one thread's scratch memory into the next one's, and takes lines that are being written.
+// Or the prefetcher runs on from one thread's scratch memory into the next one's, and takes lines that are being
+// written.
 constexpr int64_t kScratchGapBytes = 16384;
 
 // Whether the formats' policies can read the weight.

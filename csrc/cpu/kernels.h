@@ -12,8 +12,8 @@ constexpr int kSpan = 128;  // inputs that share a scale in the fixed-point loop
 constexpr int kBandRows = 16;
 constexpr int kBands = 4;
 constexpr int kStagedRows = kBands * kBandRows;
-constexpr int kTransposedBandRows = 256;  // so that each k is a run of whole cache lines
-constexpr int kMaxTileM = 96;             // enough tokens to repay dequantising, and few enough to stay near L2
+constexpr int kTransposedBandRows = 1024;  // so that each k is a long run of memory
+constexpr int kMaxTileM = 96;              // enough tokens to repay dequantising, and few enough to stay near L2
 
 constexpr int64_t steps_of(const Weight& weight) { return uint64_t(weight.k + kStep - 1) / kStep; }
 

@@ -134,7 +134,7 @@ def test_invariant_rows_keep_their_bits_alone(cpu_backend, format):
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_transposed_weights_wider_than_a_tile(cpu_backend, dtype, tokens):
-    weight, real = draw("dense", 301, 70, dtype)
+    weight, real = draw("dense", 1101, 70, dtype)
     x = inputs(tokens, 70).to(dtype)
     assert_only_rounded(moe_ops.linear(x, weight.mT.contiguous().mT, backend="cpu"), x.double() @ real.T)
 
