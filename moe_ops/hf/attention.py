@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 NAME = "moe_ops_decode"
-MAX_HEAD_BYTES = 512  # a split's keys and values then fit in the 64 KiB of shared memory that every GPU has
+MAX_HEAD_BYTES = 512  # a split's keys and values then fit in shared memory
 # Options that the mask expresses already, or that only pass through on their way to other attention functions.
 _IGNORED = {"sliding_window", "is_causal", "position_ids", "use_cache", "output_attentions", "output_router_logits"}
 _IGNORED |= {"output_hidden_states", "return_dict", "logits_to_keep"}
@@ -33,10 +33,24 @@ def _(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor |
     return query.new_empty((query.shape[0], 1, query.shape[1], values.shape[3]))
 
 
+@torch.library.custom_op("moe_hf::materialize", mutates_args=())
+def _materialize(mask: Tensor) -> Tensor:
+    """Inductor would otherwise compute the mask again for each layer, in a launch of its own."""
+    return mask.clone(memory_format=torch.contiguous_format)
+
+
+_materialize.register_fake(lambda mask: mask.new_empty(mask.shape))
+
+
+def _mask(**options: Any) -> Tensor | None:
+    mask = sdpa_mask(**options)
+    return None if mask is None else _materialize(mask)
+
+
 def use_decode_attention(model: nn.Module) -> None:
     """Switch a `stand_in` of the user's model over, by giving it configs of its own."""
     transformers.AttentionInterface.register(NAME, _attention_forward)
-    transformers.AttentionMaskInterface.register(NAME, sdpa_mask)
+    transformers.AttentionMaskInterface.register(NAME, _mask)
     copies: dict[int, Any] = {}
     modules: list[Any] = [
         m for m in model.modules() if isinstance(vars(m).get("config"), transformers.PreTrainedConfig)

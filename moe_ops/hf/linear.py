@@ -53,6 +53,13 @@ class PackedLinear(nn.Linear):
         if vars(self).get("batch_invariant"):
             DenseLinear.mix_into(self)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """A dense weight, as a model with a merged adapter saves it, takes the place of the packed one."""
+        if getattr(state_dict.get(f"{prefix}weight"), "shape", None) == (self.out_features, self.in_features):
+            with torch.inference_mode(False):
+                self.unpack(nn.Parameter(self.dequantize()))
+        nn.Linear._load_from_state_dict(self, state_dict, prefix, *arguments)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             self.unpack(value)

@@ -53,6 +53,7 @@ WRITES = {
     "in place": lambda linear: linear.weight.zero_(),
     "view": lambda linear: linear.weight.detach()[:].zero_(),
     "data": lambda linear: setattr(linear.weight, "data", torch.zeros(8, 32)),
+    "loaded": lambda linear: linear.load_state_dict({"weight": torch.zeros(8, 32)}),
     "parameter": lambda linear: setattr(linear, "weight", nn.Parameter(torch.zeros(8, 32))),
 }
 
