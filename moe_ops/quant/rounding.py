@@ -174,7 +174,7 @@ def covering_scale(groups: Tensor, largest_code: float) -> Tensor:
     """The float32 scale that gives each group's peak the largest code. It is positive, and keeps NaN and infinity."""
     peak = groups.abs().amax(-1)
     # At the very top of the range, a quotient that is rounded up would overflow when it is multiplied back.
-    peak = torch.where(peak == _HUGE, _HUGE * (1 - 2**-23), peak)
+    peak = torch.where(peak.isinf(), peak, peak.clamp(max=_HUGE * (1 - 2**-20)))
     return peak.clamp(min=TINY) / largest_code
 
 
