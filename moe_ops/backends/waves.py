@@ -84,7 +84,9 @@ def _on_lines(call: CachedCall) -> ExpertsCall:
         known = experts.known_experts
         padded = torch.nn.functional.pad(experts.expert_map, (0, 1), value=-1)
         ids = padded[ids.where((ids >= 0) & (ids < known), known)].contiguous()
-    return experts._replace(w1=w1, w2=w2, topk_ids=ids, global_num_experts=-1)
+    # The CPU kernels add a token's terms in the order of the lines, which would show what the cache holds.
+    backend = "torch" if experts.backend == "auto" and ids.is_cpu else experts.backend
+    return experts._replace(w1=w1, w2=w2, topk_ids=ids, global_num_experts=-1, backend=backend)
 
 
 def _run_waves(
