@@ -4,11 +4,12 @@ import math
 import random
 
 import gradient_oracle
+import pytest
 import torch
 from magnitudes import exact_in_8_bits, rescale, with_scale_bytes_raised
 from reference import ACTIVATIONS, BF16, FAST_FORMATS, FORMATS, FP16, FP32, TOLERANCES, make_case
 
-from moe_ops.contract import parse_format
+from moe_ops.contract import BACKENDS, parse_format
 
 # A recipe costs Triton seconds of compiling on a GPU, so there a test's cases share one and differ in all else.
 CASES_IN_A_TEST = {"test_random_layers": 25, "test_random_gradients": 100}
@@ -165,6 +166,8 @@ def test_random_layers(backend, seeds):
 
 
 def test_random_gradients(backend, seeds):
+    if not BACKENDS[backend.name].saves_preactivations:
+        pytest.skip("it cannot serve a call that needs gradients")
     on_gpu = backend.device == "cuda"
     shared = random.Random(f"gradients {seeds.start}")
     for seed in seeds[:GRADIENT_CASES]:
