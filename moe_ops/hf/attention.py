@@ -25,7 +25,8 @@ _IGNORED |= {"output_hidden_states", "return_dict", "logits_to_keep"}
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float) -> Tensor:
     from .attention_kernels import attend  # it needs Triton
 
-    return attend(query, keys, values, mask, sinks, scale)
+    with torch.cuda.device_of(query):
+        return attend(query, keys, values, mask, sinks, scale)
 
 
 @_attend.register_fake
@@ -58,7 +59,7 @@ def use_decode_attention(model: nn.Module) -> None:
     for module in modules:
         original = module.config._attn_implementation
         module.config = copy.deepcopy(module.config, copies)
-        module.was_eager = original == "eager"
+        module.falls_back_to_eager = original != "sdpa"  # which ignores options that the others honour
     for module in modules:
         module.config._attn_implementation_internal = NAME
 
@@ -80,7 +81,7 @@ def _attention_forward(
         and max(key.shape[3], value.shape[3]) * key.element_size() <= MAX_HEAD_BYTES
     ):
         return _attend(query, key, value, mask, options.get("s_aux"), scale), None
-    if not module.was_eager:
+    if not module.falls_back_to_eager:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)

@@ -56,6 +56,9 @@ def check_model(model: Any, device: torch.device) -> None:
     on_host = {parameter for module in cached for parameter in module.parameters()}  # kernels read them from there
     if any(type(p) is not nn.Parameter or p.device != device for p in model.parameters() if p not in on_host):
         raise NotCapturable(f"not all of the parameters are plain tensors on {device}")
+    attention = model.config.get_text_config(decoder=True)._attn_implementation
+    if attention not in ("eager", "sdpa", "flex_attention") and "flash" not in attention:
+        raise NotCapturable(f"the attention implementation {attention!r} may compute something of its own")
     if model.config.is_encoder_decoder:
         raise NotCapturable("the model has an encoder")
 

@@ -18,6 +18,7 @@ def stand_in(module: nn.Module) -> Any:
     """A copy of the module tree that shares every tensor. Changing its attributes does not affect `module`."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module))
+    vars(copy).pop("_compiled_call_impl", None)  # what `module.compile()` leaves is bound to the original
     vars(copy).update(
         _parameters=dict(module._parameters),
         _buffers=dict(module._buffers),

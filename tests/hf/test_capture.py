@@ -12,6 +12,7 @@ import architectures
 import pytest
 import tiny
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -270,6 +271,17 @@ def test_what_cannot_be_captured_runs_as_before(cause, device, counts):
         model.set_experts_implementation("eager")
     options = {"cache_implementation": "static", "disable_compile": True} if cause == "static cache" else {}
     assert_agree(models, output_hidden_states=cause == "hidden states", **options)
+    assert counts["captured"] == 0
+
+
+def test_an_attention_function_of_the_users_is_kept(device, counts, monkeypatch):
+    functions = transformers.AttentionInterface._global_mapping
+    sdpa = functions["sdpa"]
+    monkeypatch.setitem(functions, "negated", lambda *args, **options: (-sdpa(*args, **options)[0], None))
+    models = pair(device)
+    for model in models:
+        model.set_attn_implementation("negated")
+    assert_agree(models)
     assert counts["captured"] == 0
 
 
