@@ -21,13 +21,15 @@ from moe_ops.backends.triton.sorting import MAX_ONE_LAUNCH_SLOTS
 from moe_ops.backends.triton.tiles import Device
 from moe_ops.contract import Routing
 
-SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one block
+GFX942 = 0  # ROCm's GPUs have no compute capability
+SHARED_MEMORY = {GFX942: 64, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one block
 
 
 @contextlib.contextmanager
 def compiling_for(capability):
     """Yields the list of compiled kernels, which grows by one at each launch."""
     device, kernels = Device(f"sm_{capability}", capability, SHARED_MEMORY[capability] * 1024), []
+    target = GPUTarget("hip", "gfx942", 64) if capability == GFX942 else GPUTarget("cuda", capability, 32)
 
     def compile_only(kernel, programs, *arguments, **options):
         kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, **options))
@@ -36,7 +38,7 @@ def compiling_for(capability):
         SimpleNamespace(
             get_current_device=lambda: capability,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: target,
         )
     )
     moe_ops.dispatch.forget_plans()
@@ -95,17 +97,19 @@ def compile_others(capability):
 
 
 def _describe(kernels):
-    return [(kernel.name, kernel.metadata.shared, kernel.asm["ptx"]) for kernel in kernels]
+    return [(kernel.name, kernel.metadata.shared, kernel.asm.get("ptx", "")) for kernel in kernels]
 
 
 if __name__ == "__main__":
-    compiled = [
-        *compile_layer(90, "dense", BF16, 2000, True),
-        *compile_layer(90, "int4-g128+zp", FP16, 200, True),
-        *compile_layer(90, "fp8-b128x128-group", BF16, 20, False),
-        *compile_layer(90, "mxfp4", BF16, 3, False),
-        *compile_lora(90, BF16, 16),
-        *compile_others(90),
-    ]
-    assert max(shared for _, shared, _ in compiled) <= 1024 * SHARED_MEMORY[90]
-    print(f"Triton {triton.__version__} compiles {', '.join(sorted({name for name, *_ in compiled}))}")
+    for label, capability in (("sm_90", 90), ("gfx942", GFX942)):
+        compiled = [
+            *compile_layer(capability, "dense", BF16, 2000, True),
+            *compile_layer(capability, "int4-g128+zp", FP16, 200, True),
+            *compile_layer(capability, "fp8-b128x128-group", BF16, 20, False),
+            *compile_layer(capability, "mxfp4", BF16, 3, False),
+            *compile_lora(capability, BF16, 16),
+            *compile_others(capability),
+        ]
+        assert max(shared for _, shared, _ in compiled) <= 1024 * SHARED_MEMORY[capability]
+        names = sorted({name for name, *_ in compiled})
+        print(f"Triton {triton.__version__} compiles for {label}: {', '.join(names)}")
