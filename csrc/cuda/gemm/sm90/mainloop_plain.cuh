@@ -43,7 +43,7 @@ struct PlainMainLoop : MainLoopBase<T, Input, 128, 1> {
     if (kOverlapsKTiles) previous_empty->arrive_as_warp();
     pin_registers<kUsed>(acc[0]);
     pin_registers<kUsed>(acc[1]);
-// Adding -0 is no operation, but adding +0 is a copy. Without one, ptxas tries to give the accumulators of all the
+    // Adding -0 is no operation, but adding +0 is a copy. Without one, ptxas tries to give the accumulators of all the
     // swapped widths the epilogue's registers, fails, and serialises every wgmma.
     constexpr float kZero = kWidth == kUnswapped ? -0.f : 0.f;
 #pragma unroll
