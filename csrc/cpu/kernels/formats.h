@@ -95,7 +95,6 @@ void fill_nibble_tables() {
   }
 }
 
-// These also have `stage_floats`, which gives the fixed-point loop every scale and zero point as a float.
 struct Nibbles : Policy {
   static constexpr int kStepBytes = kStep / 2;
   static constexpr bool kIsPacked = true;
@@ -105,11 +104,6 @@ struct Nibbles : Policy {
 struct Int4 : Nibbles {
   static constexpr int kScalesPerStep = 1;
   static constexpr bool kIsE2m1 = false;
-
-  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
-    stage_float_scales(weight, band, staged.scales, 1);
-    if (weight.zp) stage_float_zeros(weight, band, staged.zeros);
-  }
 
   static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
     stage_float_scales(weight, band, staged.scales, 1);
@@ -127,10 +121,6 @@ struct Int4 : Nibbles {
 struct Mxfp4 : Nibbles {
   static constexpr bool kIsE2m1 = true;
 
-  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
-    stage_e8m0_scales(weight, band, staged.scales);
-  }
-
   static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
     stage_bytes(weight.scale, band, staged.tables);
   }
@@ -144,10 +134,6 @@ struct Nvfp4 : Nibbles {
   static constexpr int kScalesPerStep = 2;
   static_assert(nibble_input(15) == 15 && nibble_input(16) == 16, "each half of a step must be one group");
   static constexpr bool kIsE2m1 = true;
-
-  static void stage_floats(const Weight& weight, const Columns& band, const Staged& staged) {
-    stage(weight, band, staged);
-  }
 
   static void stage(const Weight& weight, const Columns& band, const Staged& staged) {
     stage_e4m3_scales(weight, band, staged.scales);

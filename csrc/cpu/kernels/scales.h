@@ -34,12 +34,14 @@ struct Columns {
 };
 
 // An empty band's sums are dropped, but stale entries could be subnormal and slow, so it stages the first band's.
+MOE_INLINE Columns columns_of(const Tile& tile, int band) {
+  const Band& source = tile.bands[tile.bands[band].rows ? band : 0];
+  return {tile.expert, source.first_n, source.rows};
+}
+
 template <class Stage>
 MOE_INLINE void stage_bands(const Weight& weight, const Tile& tile, int bands, Stage stage) {
-  for (int band = 0; band < bands; ++band) {
-    const Band& source = tile.bands[tile.bands[band].rows ? band : 0];
-    stage(weight, Columns{tile.expert, source.first_n, source.rows}, Staged(weight, tile, band));
-  }
+  for (int band = 0; band < bands; ++band) stage(weight, columns_of(tile, band), Staged(weight, tile, band));
 }
 
 [[gnu::noinline]] void gather_columns(const Tensor& tensor, const char* source, int rows, char* gathered) {
@@ -112,14 +114,6 @@ void stage_float_zeros(const Weight& weight, const Columns& band, float* staged)
 void stage_bytes(const Tensor& tensor, const Columns& band, uint8_t* staged) {
   stage_groups(tensor, band, staged,
                [](const char* entries, uint8_t* bytes) { std::memcpy(bytes, entries, kBandRows); });
-}
-
-[[maybe_unused]] void stage_e8m0_scales(const Weight& weight, const Columns& band, float* staged) {
-  stage_vectors<1>(weight.scale, band, staged, [](auto p) {
-    const Ints bits = (extend_int8(p) & 255) << 23;
-    const Ints smallest = Ints(splat(0x1p-127f));  // which is subnormal
-    return Vec(bits > smallest ? bits : smallest);
-  });
 }
 
 // Two groups for each step. The last step may lack its second group, which would cover only padding.
