@@ -96,3 +96,29 @@ def test_route():
     logits = torch.randn(5, 60, generator=torch.Generator().manual_seed(0))
     got, expected = (moe_ops.route(t, 6, num_groups=3, top_groups=2) for t in (logits.cuda(), logits))
     torch.testing.assert_close(got, expected, check_device=False)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 37, 100])
+def test_whole_layer(cuda_backend, tokens):
+    """The experts end inside a tile of the router, and the hidden size inside its second split."""
+    cpu = Backend("torch", "cpu")
+    routed = make_case(cpu, "int4-g32+zp", tokens=tokens, experts=21, hidden=1056)
+    shared = make_case(cpu, experts=1, hidden=1056, intermediate=64, seed=1)
+    router, gate = (torch.randn(22, 1056, generator=torch.Generator().manual_seed(0)) / 32).to(BF16).split([21, 1])
+    got = moe_ops.fused_moe(
+        *(operand.to("cuda") for operand in (routed.x, router, routed.w1, routed.w2)),
+        top_k=3,
+        shared_w1=shared.w1.cuda(),
+        shared_w2=shared.w2.cuda(),
+        shared_gate=gate.cuda(),
+        num_groups=3,
+        top_groups=2,
+        backend=cuda_backend.name,
+    )
+    picks = got.topk_weights.cpu(), got.topk_ids.cpu()
+    torch.testing.assert_close(picks, moe_ops.route(got.logits.cpu(), 3, num_groups=3, top_groups=2))
+    x = routed.x.float()
+    shared_picks = (x @ gate.float().T).sigmoid(), torch.zeros(tokens, 1, dtype=torch.int32)
+    expected = moe_ops.fused_experts(x, *(real.float() for real in routed.real), *picks)
+    expected += moe_ops.fused_experts(x, shared.w1.float(), shared.w2.float(), *shared_picks)
+    assert_rows_close(got.out.cpu(), expected, 2 * TOLERANCES[BF16])
