@@ -19,7 +19,7 @@ constexpr int64_t steps_of(const Weight& weight) { return uint64_t(weight.k + kS
 
 enum class MainLoop {
   kStreaming,   // few tokens: weights go from memory through registers
-  kFixedPoint,  // kStreaming for 4-bit weights, with bfloat16 inputs as 16-bit integers where that loses nothing
+  kFixedPoint,  // kStreaming for 4-bit weights, with bfloat16 inputs as 16-bit integers where that is as exact
   kBlocked,     // many tokens: weights are dequantised into a panel in L1, which all tokens reuse
   kScalar,      // kBlocked with weights dequantised one by one, for any strides and any group size
   kTransposed,  // dense weights whose N axis is the contiguous one

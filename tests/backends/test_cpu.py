@@ -91,6 +91,20 @@ def test_outliers_that_meet_zero_weights_cost_the_other_inputs_nothing(cpu_backe
     assert errors.max() < 2**-8.5
 
 
+@pytest.mark.parametrize(("format", "width"), [("nvfp4", 16), ("mxfp4", 32), ("int4-g32", 32), ("int4-g128", 128)])
+@pytest.mark.parametrize("exponent", [5, 9, 14, 105])
+def test_a_faint_group_of_inputs_that_meets_large_weights_keeps_its_digits(cpu_backend, format, width, exponent):
+    dense = inputs(32, 512).flip(1) * 2.0 ** -(exponent // 2)
+    dense[:, -width:] *= 2.0 ** (exponent + 2)
+    weight = moe_ops.quantize(dense[None], format)
+    x = inputs(6, 512)
+    x[:, -width:] *= 2.0**-exponent
+    x = x.bfloat16()
+    expected = x.double() @ weight.dequantize()[0].double().T
+    errors = (linear_in_few_rows(x, weight) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 2**-8.5
+
+
 @pytest.mark.parametrize("format", ["dense", "int8-g32", "fp8", *FOUR_BITS])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_inputs_at_the_ends_of_the_range(cpu_backend, format, dtype):

@@ -89,20 +89,37 @@ int64_t count_above(const float* x, int64_t count, float threshold) {
   return total;
 }
 
+// Whether a run of 16 inputs, the smallest group, is not zero but stays below `floor`.
+bool has_faint_group(const float* span, float floor) {
+  const __m256i limit = _mm256_castps_si256(_mm256_set1_ps(floor));
+  bool is_found = false;
+  MOE_UNROLL
+  for (int k = 0; k < kSpan; k += 16) {
+    const __m256i eight = _mm256_max_epi32(magnitudes(span + k), magnitudes(span + k + 8));
+    is_found |= !_mm256_movemask_epi8(_mm256_cmpgt_epi32(eight, limit)) & !_mm256_testz_si256(eight, eight);
+  }
+  return is_found;
+}
+
 // The row's leading power of two, or 0 if it must stay in float32.
 //
-// Rounding errs by about 2^-16 of a span's peak. Most inputs must be within 2^7 of the peaks' root mean square: the
-// noise is then below bfloat16's own rounding of those inputs, even if the large ones meet weights of zero.
+// Rounding errs by about 2^-16 of a span's peak. That is within bfloat16's own rounding of what counts, provided that
+// - each group reaches 2^-6 of its span's peak, since a faint group may have a large scale, and
+// - most inputs reach 2^-7 of the peaks' root mean square, since the outliers may meet weights of zero.
 float row_unit(const float* x, int64_t spans) {
   uint32_t peak_bits = 0;
+  float faintest = __builtin_inff();
   float squares = 0;
   for (int64_t span = 0; span < spans; ++span) {
     const uint32_t bits = span_peak_bits(x + span * kSpan);
+    const float peak = as_float(bits);
+    if (has_faint_group(x + span * kSpan, peak * 0x1p-6f)) return 0;
     peak_bits = bits > peak_bits ? bits : peak_bits;
-    squares += as_float(bits) * as_float(bits);
+    faintest = bits && peak < faintest ? peak : faintest;
+    squares += peak * peak;
   }
   const float unit = as_float(peak_bits & 0x7f800000);
-  if (unit < 0x1p-50f || unit > 0x1p50f) return 0;
+  if (unit < 0x1p-50f || unit > 0x1p50f || faintest < unit * 0x1p-40f) return 0;  // so that no scale leaves the range
   const float threshold = __builtin_sqrtf(squares / spans) * 0x1p-7f;
   return 8 * count_above(x, spans * kSpan, threshold) >= 5 * count_above(x, spans * kSpan, 0) ? unit : 0;
 }
