@@ -1,6 +1,7 @@
 """One layer's experts in a checkpoint: which rows and columns of its linears make `w1` and `w2`."""
 
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,10 @@ from .stack import Index, Part, common_format, share_a_format, stack
 # launches stay few, and on the CPU it stays near the cache.
 _GPU_BATCH_BYTES = 64 << 20
 _CPU_BATCH_BYTES = 1 << 20
+
+# A layer's views take thousands of brief PyTorch calls, and each lets go of the GIL. Threads that make them at the same
+# time spend longer on handing it over than on the calls, so they take turns, and overlap only their copies.
+_MAKING_VIEWS = threading.Lock()
 
 
 class Weights(NamedTuple):
@@ -156,10 +161,9 @@ class Layer:
     ) -> Weights:
         is_swapped = self.is_swapped(ids[0])
         limit = _CPU_BATCH_BYTES if torch.device(device).type == "cpu" else _GPU_BATCH_BYTES
-        batches = [
-            [read_linear(stored, needs_bias) for stored in batch]
-            for batch in self._batches(ids, device, limit, is_swapped)
-        ]
+        with _MAKING_VIEWS:
+            unread = list(self._batches(ids, device, limit, is_swapped))
+        batches = [[read_linear(stored, needs_bias) for stored in batch] for batch in unread]
         hidden, size = self._check_fit(batches[0])
         ups = iter(share_a_format([linear for batch in batches for linear in batch[:-1]], device))
         downs = share_a_format([batch[-1] for batch in batches], device)

@@ -74,7 +74,7 @@ def normalize_mxfp4(exponents: Tensor) -> tuple[Tensor, Tensor]:
     The kernels multiply codes by their group's scale in 16 bits, which is exact and cannot overflow in that range.
     """
     largest = exponents.amax(-2, keepdim=True).int()
-    return (exponents - largest + 127).clamp(min=0).to(torch.uint8), torch.exp2(largest.squeeze(-2) - 127.0)
+    return (exponents - largest + 127).clamp(min=0).to(torch.uint8), torch.exp2(largest.squeeze(-2).float() - 127)
 
 
 def stack_experts(experts: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:

@@ -547,3 +547,16 @@ def test_bad_arguments_are_named(tmp_path):
         load("awq", experts=[4])
     with pytest.raises(ValueError, match="rank must be"):
         load("awq", tensor_parallel=(2, 2))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_torchs_default_dtype_and_device_change_nothing(name):
+    """transformers sets both while it builds a model, which is when a layer's size is measured."""
+    wanted = load(name)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            got = load(name)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_weights(got, wanted)
