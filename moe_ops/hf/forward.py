@@ -30,13 +30,14 @@ def experts_forward(
         weight = module.cached.w1
         x = _as_input(hidden_states, weight) if isinstance(weight, Tensor) else hidden_states
         return module.cached(x, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
+    if loras:
+        base = _whole_weight(module, up, "w1", options), _whole_weight(module, down, "w2", options)
+        x = _as_input(hidden_states, base[0]) if isinstance(base[0], Tensor) else hidden_states
+        out = lora_experts(x, *base, top_k_weights, top_k_index, loras.get(up), loras.get(down), **options)
+        return out.to(hidden_states.dtype)
     w1 = _weight(module, up, "w1", options)
     w2 = _weight(module, down, "w2", options)
     x = _as_input(hidden_states, w1)
-    if loras:
-        base = _for_lora(module, up, "w1", w1, options), _for_lora(module, down, "w2", w2, options)
-        out = lora_experts(x, *base, top_k_weights, top_k_index, loras.get(up), loras.get(down), **options)
-        return out.to(hidden_states.dtype)
     suit_chunks_to_training(x, options)
     return ops.fused_experts.default(x, w1, w2, top_k_weights, top_k_index, **options).to(hidden_states.dtype)
 
@@ -100,17 +101,16 @@ def _low_rank(x: Tensor, lora: LoRA, offsets: Tensor, order: Tensor | None, top_
     return grouped_mm(low * lora.scale, lora.b.to(x.dtype).contiguous(), offsets, batch_invariant=True)
 
 
-def _for_lora(module: Any, projection: str, name: str, values: Tensor, options: dict[str, Any]) -> Any:
-    """Takes back what `_weight` added to `options`, since `lora_experts` wants each weight in one piece."""
-    fields = {field: options.pop(f"{name}_{field}", None) for field in ("scale", "zp", "global_scale", "perm")}
-    input_scale = options.pop(f"a{name[1:]}_scale", None)
-    format = options.pop(f"{name}_format", None)
-    if format is None:
-        return values
-    weight = getattr(module, projection)
-    if isinstance(weight, QuantizedWeight):
+def _whole_weight(module: Any, projection: str, name: str, options: dict[str, Any]) -> Any:
+    """Like `held_weight`, but transformers' FP8 weights come with their scales, as a `QuantizedWeight`."""
+    weight = held_weight(module, projection, name, options)
+    if not isinstance(weight, Tensor) or weight.element_size() > 1:
         return weight
-    return QuantizedWeight(format, values.shape[2], values, **fields, input_scale=input_scale)
+    found: dict[str, Any] = {}
+    _describe_fp8(module, projection, "w", found)
+    return QuantizedWeight(
+        found["w_format"], weight.shape[2], weight, found["w_scale"], input_scale=found.get("a_scale")
+    )
 
 
 def _as_input(x: Tensor, values: Tensor) -> Tensor:

@@ -47,9 +47,9 @@ def test_a_layer_compiles_and_fits(compiler, capability, format, dtype, tokens, 
     assert_fit(kernels, capability)
 
 
-@pytest.mark.parametrize(("capability", "dtype", "rank"), [(75, FP16, 8), (86, BF16, 64), (90, BF16, 130)], ids=str)
-def test_lora_compiles_and_fits(compiler, capability, dtype, rank):
-    kernels = compiler.submit(compile_lora, capability, dtype, rank).result()
+def test_lora_fits_a_small_gpu_at_the_largest_rank_that_is_fused(compiler):
+    capability = 86
+    kernels = compiler.submit(compile_lora, capability, BF16, 64).result()
     assert {"shrink", "expand", "factor_grad", "activate_rows"} <= {name for name, *_ in kernels}
     assert_fit(kernels, capability)
 

@@ -202,6 +202,12 @@ def test_fp8_experts_of_transformers(name, block_size, scheme, limit, device):
     for function in (forward, torch.compile(forward, fullgraph=True, backend="eager")):
         assert relative_error(function(*inputs), case["experts_output"]) < error_bound(name, device)
         assert "fused_experts" in operators(function, *inputs)
+    experts, hidden, inner = module.down_proj.shape
+    no_update = moe_ops.LoRA(
+        torch.ones(experts, 1, inner, device=device), torch.zeros(experts, hidden, 1, device=device)
+    )
+    adapted = forward(*inputs, loras={"down_proj": no_update})
+    assert relative_error(adapted, case["experts_output"]) < error_bound(name, device)
 
 
 @pytest.mark.parametrize("name", NAMES)
