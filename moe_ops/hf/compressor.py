@@ -19,6 +19,8 @@ from ..quant.rounding import has_free_global_scale
 
 _USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_NAMES = ("w1", "w3", "w2")
+# For compressed-tensors, transformers builds these models' experts as plain linears, which take every scheme.
+_BUILT_AS_LINEARS = ("llama4", "llama4_text")
 _ANY_EXPERT = r"re:.*experts\.\d+\.\w+$"
 # transformers opens the file that config.json's transformers_weights names, and engines ignore that key. So the name of
 # a file that does not exist stops transformers where it would run wrong experts, and only warn or not even that.
@@ -121,6 +123,8 @@ class Compressor:
         }
         config = {**self._config, "quantization_config": settings}
         config.pop("transformers_weights", None)
+        if config.get("model_type") in _BUILT_AS_LINEARS:
+            return config
 
         misread = self._misread_by_transformers(list(expert_targets))
         if misread:
@@ -139,7 +143,7 @@ class Compressor:
             return f"the experts of {self._config.get('model_type')}"
         if len(schemes) > 1 or schemes[0] is None:
             return "experts that are not all in one format"
-        if schemes[0].layout == "int-quantized" or has_free_global_scale(schemes[0].format):
+        if has_free_global_scale(schemes[0].format):
             return f"{schemes[0].format} experts"
         return None
 
@@ -150,6 +154,8 @@ def _rejected_by_transformers(schemes: list[Scheme | None]) -> str | None:
         return "experts with zero points (int4-sym has none)"
     if any(scheme and scheme.format.block_rows for scheme in schemes):
         return "experts with FP8 blocks (fp8-token has none)"
+    if any(scheme and scheme.layout == "int-quantized" for scheme in schemes):
+        return "int8-token experts"
     return None
 
 

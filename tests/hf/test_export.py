@@ -176,6 +176,7 @@ def test_transformers_gives_our_logits_or_an_error(load, tmp_path):
         "qwen3 fp8-token": 0.02,
         "qwen3 mxfp4": 0.02,
         "mixtral int4-sym attention": 1e-5,
+        "llama4 int4": 1e-5,
         "qwen3 int4": None,
         "qwen3 nvfp4": None,
         "qwen3 int8-token": None,
