@@ -100,36 +100,44 @@ class FusedBlock(Mixin):
         return super().forward(*args, **kwargs)
 
 
+def _routed_arguments(block: Any, recipe: Recipe, dtype: torch.dtype) -> tuple[list[Any], dict[str, Any]] | None:
+    """The router, w1 and w2, and their options. None if `fused_moe` cannot take them with activations of `dtype`."""
+    experts = block._modules[recipe.experts]
+    is_ours = not hasattr(experts, "config") or experts.config._experts_implementation == NAME
+    is_on_host = "cached" in experts._modules
+    options = expert_options(experts) if is_ours and not is_on_host else None
+    if options is None or dtype == torch.float64:
+        return None
+
+    router = _named(block, recipe.router)
+    is_mixed = router.dtype != dtype
+    is_float32 = recipe.logits_are_float32.get(is_mixed)
+    is_sharded = hasattr(router, "device_mesh")
+    if is_sharded or is_float32 is None or (is_mixed and not (is_float32 and router.dtype == torch.float32)):
+        return None
+    if is_float32:
+        options["logits_dtype"] = torch.float32
+    for role, name in recipe.vectors.items():
+        options[role] = _named(block, name).flatten()
+
+    weights = [router]
+    for name, projection in zip(("w1", "w2"), projections(experts), strict=True):
+        weight = held_weight(experts, projection, name, options)
+        if not isinstance(weight, QuantizedWeight) and not (isinstance(weight, Tensor) and weight.dtype == dtype):
+            return None
+        weights.append(as_list(name, weight, options))
+    return weights, options
+
+
 def _forward(block: Any, fusion: _Fusion, x: Tensor) -> Any:
     """None if this call is not one that the recipe covers."""
     recipe = fusion.recipe
     if (block.training and not recipe.trains) or torch.is_autocast_enabled(x.device.type) or has_global_hooks():
         return None
-    if not _is_unchanged(block, fusion.block):
+    routed = _routed_arguments(block, recipe, x.dtype) if _is_unchanged(block, fusion.block) else None
+    if routed is None:
         return None
-    experts = block._modules[recipe.experts]
-    if hasattr(experts, "config") and experts.config._experts_implementation != NAME:
-        return None
-    if "cached" in experts._modules:  # the weights are in host memory
-        return None
-    options = expert_options(experts)
-    router = _named(block, recipe.router)
-    if options is None or hasattr(router, "device_mesh") or router.dtype not in (x.dtype, torch.float32):
-        return None
-    is_float32 = recipe.logits_are_float32.get(router.dtype != x.dtype)
-    if is_float32 is None or (router.dtype != x.dtype and not is_float32) or x.dtype == torch.float64:
-        return None
-
-    weights = []
-    for name, projection in zip(("w1", "w2"), projections(experts), strict=True):
-        weight = held_weight(experts, projection, name, options)
-        if not isinstance(weight, QuantizedWeight) and not (isinstance(weight, Tensor) and weight.dtype == x.dtype):
-            return None
-        weights.append(as_list(name, weight, options))
-    for role, name in recipe.vectors.items():
-        options[role] = _named(block, name).flatten()
-    if is_float32:
-        options["logits_dtype"] = torch.float32
+    weights, options = routed
 
     mlp = block._modules[recipe.shared] if recipe.shared else None
     gate = _named(block, recipe.shared_gate) if recipe.shared_gate else None
@@ -139,7 +147,7 @@ def _forward(block: Any, fusion: _Fusion, x: Tensor) -> Any:
     if shared is not None and gate is not None:
         options["shared_gate"] = gate
     suit_chunks_to_training(x, options)
-    result = MoeOutput(*ops.fused_moe.default(x, router, *weights, *shared or ([], []), **recipe.routing, **options))
+    result = MoeOutput(*ops.fused_moe.default(x, *weights, *shared or ([], []), **recipe.routing, **options))
 
     out = result.out
     if mlp is not None and shared is None:
