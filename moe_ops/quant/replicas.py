@@ -16,6 +16,11 @@ Claim = Callable[[DistributedDataParallel, nn.Module], None]
 _claims: list[Claim] = []
 
 
+def is_one_of_ranks() -> bool:
+    """Only such a process can come to use DDP, so no other gets the hook."""
+    return distributed.is_available() and (distributed.is_initialized() or distributed.is_torchelastic_launched())
+
+
 @functools.cache
 def watch_for_ddp(claim: Claim, goes_first: bool = False) -> None:
     """Let `claim` add tensors to the `parameters_to_ignore` of each DDP that is made from now on.

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..contract import Weight, check_weight, parse_format
 from .layout import LAYOUT_VERSION, expand_expert
-from .replicas import broadcast_once, watch_for_ddp
+from .replicas import broadcast_once, is_one_of_ranks, watch_for_ddp
 
 TENSORS = ("values", "scale", "zp", "global_scale", "perm", "input_scale")
 _HEADER = "_extra_state"
@@ -43,7 +43,7 @@ class QuantizedWeight(nn.Module):
         for name, tensor in zip(TENSORS, (values, scale, zp, global_scale, perm, input_scale), strict=True):
             self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
         check_weight("w", self.record(), ("experts", "rows", columns), torch.float32)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and is_one_of_ranks():
             watch_for_ddp(_claim_packed_buffers)
 
     @classmethod

@@ -47,7 +47,14 @@ def assert_only_rounded(got, expected):
 @pytest.mark.parametrize("format", FORMATS + ODD_GROUPS)
 def test_every_main_loop_gives_the_rounded_product(cpu_backend, format):
     """The widths end inside a tile, a panel and a step, or after an odd number of steps."""
-    for dtype, rows, columns in ((BF16, 37, 608), (BF16, 150, 256), (BF16, 16, 45), (FP16, 18, 96), (FP32, 35, 531), (FP32, 3, 64)):
+    for dtype, rows, columns in (
+        (BF16, 37, 608),
+        (BF16, 150, 256),
+        (BF16, 16, 45),
+        (FP16, 18, 96),
+        (FP32, 35, 531),
+        (FP32, 3, 64),
+    ):
         weight, real = draw(format, rows, columns, dtype)
         for tokens in (1, 2, 3, 4, 5, 11, 100):
             x = inputs(tokens, columns).to(dtype)

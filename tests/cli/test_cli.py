@@ -22,7 +22,7 @@ TEXT = json.dumps(CONFIG, indent=2)
 def test_info_gives_a_reason_for_each_back_end_that_does_not_work(capsys):
     cli.main(["info"])
     states = dict(re.findall(r"^  (\w+) +(.*)", capsys.readouterr().out, re.MULTILINE))
-    assert list(states) == ["torch", "cpu", "triton", "streaming", "ampere", "hopper"]
+    assert list(states) == ["torch", "cpu", "streaming", "ampere", "hopper", "triton"]
     assert states.pop("torch") == "works"
     assert re.fullmatch(r"works: (avx512|avx2|portable) on \d+ threads?", states.pop("cpu"))
     for state in states.values():

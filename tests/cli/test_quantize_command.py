@@ -98,7 +98,10 @@ def test_a_bad_weight_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_no_model_and_can_be_repeated(number, source, tmp_path, monkeypatch):
+def test_an_interrupted_run_leaves_no_model_and_can_be_repeated(number, source, tmp_path, monkeypatch, request):
+    # A shell starts background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     folder = tmp_path / "folder"
     folder.mkdir()
     (folder / "notes.txt").write_text("mine")

@@ -7,7 +7,6 @@ import pytest
 import tiny
 import torch
 import transformers
-from torch.nn.modules import module as torch_module
 
 import moe_ops
 from moe_ops import hf
@@ -134,6 +133,14 @@ def test_training_does_not_move_weights_from_under_a_graph():
     torch.testing.assert_close(stacks(model), stacks(one_step(as_it_is, "cuda")), atol=1e-4, rtol=1e-4)
 
 
-def test_importing_leaves_no_hook():
-    hooks = [value for name, value in vars(torch_module).items() if name.startswith("_global_") and "hooks" in name]
-    assert hooks and not any(hooks)
+HOOKS = """
+import json, torch, moe_ops.hf
+
+moe_ops.quantize(torch.ones(1, 8, 32), "int8")
+tables = {name: table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")}
+print(json.dumps([len(table) for name, table in tables.items() if "hooks" in name]))
+"""
+
+
+def test_importing_and_packing_leave_no_hook():
+    assert set(tiny.python(HOOKS)) == {0}
