@@ -11,8 +11,8 @@ layer, so it gets a model of four whose attention and vocabulary are next to not
 import argparse
 import contextlib
 import copy
+import functools
 import itertools
-import logging
 import random
 import statistics
 import tempfile
@@ -107,11 +107,18 @@ def write_gguf(path: Path, layer: Layer, type_name: str) -> None:
     file.close()
 
 
+@functools.cache  # llama.cpp keeps only the callback's address
+def silent_log() -> Any:
+    import llama_cpp as llama
+
+    return llama.llama_log_callback(lambda *_: None)
+
+
 @contextlib.contextmanager
 def llama_step(layer: Layer, type_name: str, most_tokens: int) -> Iterator[Step]:
     import llama_cpp as llama
 
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    llama.llama_log_set(silent_log(), None)
     llama.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")

@@ -16,9 +16,3 @@ find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND AND NOT APPLE)  # there a second copy of the runtime aborts the process
   target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
 endif()
-
-option(MOE_CPU_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-if(MOE_CPU_SANITIZE)
-  target_compile_options(_cpu PRIVATE -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_link_options(_cpu PRIVATE -fsanitize=address,undefined)
-endif()

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kLineFloats = 16;
 
-// The two main loops take the same time near here: `python -m benchmarks.cpu --tokens 64 96 128` on Zen 3.
+// The two main loops take the same time near here: on Zen 3, 24 to 40 tokens of Granite 3.1 1B.
 constexpr double kMaxStreamingRows = 6;
 constexpr double kMaxFixedPointRows = 8;
 
