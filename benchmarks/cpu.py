@@ -43,9 +43,9 @@ def our_step(layer: Layer, format: str, most_tokens: int) -> tuple[Step, float]:
     workload = Workload(layer, format, "cpu")
     layers = []
     for index in range(DEPTH):
-        weights = workload.copies[0] if index == 0 else copy.deepcopy(workload.copies[0])
+        w1, w2 = workload.copies[0] if index == 0 else copy.deepcopy(workload.copies[0])
         router = torch.randn(layer.experts, layer.hidden).div(layer.hidden**0.5).to(workload.dtype)
-        layers.append(moe_ops.MoE(router, moe_ops.Experts(*weights, layer.activation), layer.top_k))
+        layers.append(moe_ops.MoE(router, moe_ops.Experts(w1, w2, layer.activation), layer.top_k))
     inputs = torch.randn(4096 + most_tokens, layer.hidden).to(workload.dtype)
 
     def step(tokens: int) -> None:
