@@ -195,7 +195,8 @@ def _is_unchanged(module: Any, seen: _Seen) -> bool:
             return False
     for name, child_seen in seen.children.items():
         child: Any = module._modules.get(name)
-        if type(child) is not child_seen.kind or is_observed(child) or not _is_unchanged(child, child_seen):
+        has_same_kind = type(child) is child_seen.kind
+        if not has_same_kind or is_observed(child) or not _is_unchanged(child, child_seen):
             return False
     return True
 
