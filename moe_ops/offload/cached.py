@@ -128,8 +128,9 @@ class CachedExperts(nn.Module):
             self._arguments: dict[str, Any] = {}
             records = []
             for name in ("w1", "w2"):
-                format = self._arguments[f"{name}_format"] = getattr(getattr(self, name), "format", "dense")
-                bias = self._arguments[f"{name}_bias"] = next(iter(mapped[f"{name}_bias"]), None)
+                format = getattr(getattr(self, name), "format", "dense")
+                bias = next(iter(mapped[f"{name}_bias"]), None)
+                self._arguments |= {f"{name}_format": format, f"{name}_bias": bias}
                 records.append(bind_weight(name, mapped[name], format, bias))
             self._dense_dtype = next((record.values.dtype for record in records if record.format.is_dense), None)
             self._cache = [tensor.new_zeros(self.capacity, *tensor.shape[1:]) for tensor in cached_tensors(*records)]
