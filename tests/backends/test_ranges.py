@@ -63,7 +63,7 @@ def test_the_input_gradient_in_float16_with_weights_outside_its_range(general_ba
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 def test_mxfp4_scale_bytes_need_not_be_normalised(backend, dtype):
     for case in batches(backend, "mxfp4", dtype):
-        for amount in (1, 2, 10, 100, -100) if backend.device == "cuda" else (2, 100):
+        for amount in (1, 2, 10, 100, -100) if backend.device == "cuda" else (2, 100, -100):
             w1, w2 = (with_scale_bytes_raised(w, amount) for w in (case.w1, case.w2))
             case.check(case.replace(w1=w1, w2=w2).run())
 

@@ -117,7 +117,7 @@ template <class Format, class Scales>
 // Decoding is so small a part of the work that tokens do not share it.
 template <class Format, class Scales>
 void multiply_rows(const Weight& weight, const Tile& tile, float* __restrict sums) {
-  Scales::stage(weight, tile);
+  const auto change = Scales::stage(weight, tile);
   const Staged staged(weight, tile);
   const int64_t row_bytes = steps_of(weight) * Format::kStepBytes;
   const int64_t whole_bytes = row_bytes / kSpanBytes * kSpanBytes;
@@ -130,7 +130,10 @@ void multiply_rows(const Weight& weight, const Tile& tile, float* __restrict sum
       Quad totals = dot_spans<Format>(rows, whole_bytes, x, scales);
       if (whole_bytes < row_bytes) totals += dot_last_span<Format>(rows, row_bytes, x, scales);
       MOE_UNROLL
-      for (int band = 0; band < kBands; ++band) sums[token * kStagedRows + band * kBandRows + row] = totals[band];
+      for (int band = 0; band < kBands; ++band) {
+        const int staged_row = band * kBandRows + row;
+        sums[token * kStagedRows + staged_row] = change.undo(totals[band], staged_row);
+      }
     }
   }
 }

@@ -1,6 +1,9 @@
 // How the fixed-point loop gets the scales of a row of each band. Each way stages a tile, and is then a cursor that
 // moves along a row, a span at a time.
 #pragma once
+#include <cmath>
+#include <type_traits>
+
 #include "../isa/x86.h"
 #include "scales.h"
 
@@ -9,6 +12,13 @@ namespace {
 namespace fixed_point {
 
 constexpr int kSpanSteps = kSpan / kStep;
+
+// Staging returns what it did to the scales, for a row's sum to undo.
+struct AsStored {
+  AsStored() = default;
+  AsStored(uint8_t*, int64_t) {}
+  MOE_INLINE float undo(float sum, int) const { return sum; }
+};
 
 template <bool kWithZeros>
 struct FloatScales {
@@ -20,11 +30,12 @@ struct FloatScales {
   MOE_INLINE FloatScales(const Staged& staged, int entry)
       : scales(staged.scales + entry), zeros(staged.zeros + entry), groups(staged.step_groups) {}
 
-  static void stage(const Weight& weight, const Tile& tile) {
+  static AsStored stage(const Weight& weight, const Tile& tile) {
     stage_bands(weight, tile, kBands, [](const Weight& weight, const Columns& band, const Staged& staged) {
       stage_float_scales(weight, band, staged.scales, 1);
       if (kHasZeros) stage_float_zeros(weight, band, staged.zeros);
     });
+    return {};
   }
 
   MOE_INLINE void skip(int64_t spans) { groups += spans * kSpanSteps; }
@@ -69,11 +80,12 @@ struct NarrowScales : FloatScales<kWithZeros> {
   MOE_INLINE NarrowScales(const Staged& staged, int row)
       : FloatScales<kWithZeros>(staged, row % 4 * kBandRows + row / 4 * kBands) {}
 
-  static void stage(const Weight& weight, const Tile& tile) {
+  static AsStored stage(const Weight& weight, const Tile& tile) {
     FloatScales<kWithZeros>::stage(weight, tile);
     const Staged staged(weight, tile);
     interleave_bands(staged.scales, weight.scale.shape[1]);
     if (kWithZeros) interleave_bands(staged.zeros, weight.scale.shape[1]);
+    return {};
   }
 
   MOE_INLINE PairScales of_pair(int pair) const {
@@ -83,6 +95,29 @@ struct NarrowScales : FloatScales<kWithZeros> {
     const __m256 scales = of_steps(this->scales);
     return {scales, scales, kWithZeros ? of_steps(this->zeros) : __m256{}};
   }
+};
+
+// Raises each row's exponents, [groups, kStagedRows], until its largest scale is at least 1. Smaller ones would
+// underflow when they meet the inputs' scales. The quantiser's rows are like that already, but a caller's need not be.
+struct RaisedExponents {
+  static constexpr uint8_t kOne = 127;
+  uint8_t amounts[kStagedRows];
+
+  RaisedExponents(uint8_t* exponents, int64_t groups) {
+    for (int first = 0; first < kStagedRows; first += sizeof(__m256i)) {
+      uint8_t* const column = exponents + first;
+      __m256i largest{};
+      for (int64_t group = 0; group < groups; ++group)
+        largest = _mm256_max_epu8(largest, read<__m256i>(column + group * kStagedRows));
+      const __m256i amount = _mm256_subs_epu8(_mm256_set1_epi8(kOne), largest);
+      write(amounts + first, amount);
+      if (_mm256_testz_si256(amount, amount)) continue;
+      for (int64_t group = 0; group < groups; ++group)
+        write(column + group * kStagedRows, _mm256_add_epi8(read<__m256i>(column + group * kStagedRows), amount));
+    }
+  }
+
+  MOE_INLINE float undo(float sum, int row) const { return amounts[row] ? std::ldexp(sum, -amounts[row]) : sum; }
 };
 
 // MXFP4's exponents or NVFP4's e4m3 values. There are so many that they stay bytes, [pairs, rows, groups, bands].
@@ -97,14 +132,16 @@ struct ByteScales {
   MOE_INLINE ByteScales(const Staged& staged, int row)
       : entry(reinterpret_cast<const char*>(staged.scales) + row * kEntryBytes) {}
 
-  static void stage(const Weight& weight, const Tile& tile) {
+  static auto stage(const Weight& weight, const Tile& tile) {
     uint8_t* bytes = reinterpret_cast<uint8_t*>(tile.scratch);
     for (int band = 0; band < kBands; ++band)
       stage_bytes(weight.scale, columns_of(tile, band), bytes + band * kBandRows);
+    const std::conditional_t<kIsE4m3, AsStored, RaisedExponents> change(bytes, weight.scale.shape[1]);
     const int64_t filled = weight.scale.shape[1] * kStagedRows;
     const int64_t end = round_up(filled, kSpanSteps / 2 * kPairBytes);
     std::memset(bytes + filled, 0, end - filled);
     for (int64_t pair = 0; pair < end; pair += kPairBytes) transpose(bytes + pair);
+    return change;
   }
 
   // From [groups, bands, rows]. Each round of unpacking moves one bit of a byte's index from its front to its end.
@@ -133,7 +170,8 @@ struct ByteScales {
 
   MOE_INLINE void skip(int64_t spans) { entry += spans * kSpanSteps / 2 * kPairBytes; }
 
-  // An exponent of 0 gives 0 for 2^-127: a row's largest scale is 1. e4m3 comes out kE4m3Factor times too small.
+  // An exponent of 0 gives 0 for 2^-127: a row's largest scale is at least 1. e4m3 comes out kE4m3Factor times too
+  // small.
   MOE_INLINE PairScales of_pair(int pair) const {
     const char* bytes = entry + pair * kPairBytes;
     if (kIsE4m3) {
