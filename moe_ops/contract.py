@@ -49,6 +49,7 @@ from torch_library import (  # noqa: F401 (for the rest of the package)
     check_weight,
     dense_linear,
     implement,
+    kernel_or_operator,
     new_picks,
     new_wna16,
     operators,

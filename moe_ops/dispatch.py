@@ -120,14 +120,14 @@ def _cached_experts(x: Tensor, w1: list[Tensor], w2: list[Tensor], *tensors: Any
     torch._C._increment_version((*cache, call.table, call.counters, call.out))
 
 
-def _fused_moe(*arguments: Any) -> tuple[Tensor, ...]:
-    call = contract.bind_moe(*arguments)
+def _fused_moe(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
+    call = contract.bind_moe(*arguments, **options)
     x, router, w1, w2, shared_w1, shared_w2, top_k = arguments[:7]
     shared_w1 = shared_w1 or ()  # AOTInductor passes None for an empty list
     shared_w2 = shared_w2 or ()
     tensors = x, *w1, *w2, *shared_w1, *shared_w2, router, *arguments[7:_MOE_OPTIONS]
     form = len(w1), len(w2), len(shared_w1), len(shared_w2), top_k, arguments[_MOE_OPTIONS:]
-    plan = cached_plan(_plan_moe, call, tensors, {}, form)
+    plan = cached_plan(_plan_moe, call, tensors, options, form)
     experts = call.experts
     rows = experts.hidden_states
     out = _new_like(x, experts.dtype)

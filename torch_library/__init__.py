@@ -16,7 +16,7 @@ from .ops.linear import bind_linear, check_linear, dense_linear
 from .ops.lora_experts import LoRA, LoraCall, bind_lora, check_lora
 from .ops.route import bind_route, new_picks
 from .ops.sort_tokens import check_sort_tokens
-from .registry import implement, operators
+from .registry import implement, kernel_or_operator, operators
 from .weights import Weight, bind_weight, check_weight
 
 __all__ = [
@@ -68,6 +68,7 @@ __all__ = [
     "check_weight",
     "dense_linear",
     "implement",
+    "kernel_or_operator",
     "new_picks",
     "new_wna16",
     "operators",

@@ -1,7 +1,7 @@
 """Defines operators. `torch.library.Library` is used directly because `custom_op` costs 20 us more a call."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,11 @@ operators = getattr(torch.ops, NAMESPACE)
 _Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
 _AUTOCAST = _KeySet(_Key.AutocastCPU) | _KeySet(_Key.AutocastCUDA)
 _DEVICES = (_Key.CPU, _Key.CUDA)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+# The keys that a thread adds to every call, inside and outside inference mode.
+_IDLE_KEYS = {
+    (_KeySet(_Key.BackendSelect) | _KeySet(key)).raw_repr() for key in (_Key.BackendSelect, _Key.ADInplaceOrView)
+}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -70,6 +75,36 @@ def implement(name: str, kernel: Kernel) -> None:
     """Register the function that computes an operator on every device that has no kernel of its own."""
     _kernels[name] = kernel
     _library.impl(name, kernel, "CompositeExplicitAutograd")
+
+
+def kernel_or_operator(name: str, tensors: Sequence[Tensor]) -> Kernel:
+    """The operator's kernel if the dispatcher would do nothing but pass these tensors on to it, and else the operator.
+
+    With dozens of arguments, passing them on takes as long as a one-token layer. The kernel does not check their types.
+    """
+    if torch.compiler.is_compiling() or not _are_plain(tensors) or _is_intercepted():
+        return find(name)
+    device = _next_device(torch._C._dispatch_keys(tensors[0]).raw_repr())
+    if device is None or _has_kernel(f"{NAMESPACE}::{name}", device):
+        return find(name)
+    return _kernels[name]
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)) or any(map(Tensor.is_neg, tensors)):
+        return False
+    return not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+
+
+def _is_intercepted() -> bool:
+    """Whether a mode, a transform, a tracer, autocast, forward AD or the profiler is to see the operator."""
+    return (
+        torch._C._dispatch_tls_local_include_set().raw_repr() not in _IDLE_KEYS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def _autograd_kernel(name: str, differentiable: Kernel) -> Kernel:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules import module as modules
 
-from ..contract import bind_activation, check_router_size, dense_linear, ops, route_shared
+from ..contract import bind_activation, check_router_size, dense_linear, kernel_or_operator, route_shared
 from ..functional import MoeOutput, as_list, route, suit_chunks_to_training
 from .balancing import RouterOutput, bias_step
 from .experts import Experts, as_parameter, held
@@ -18,8 +18,6 @@ from .experts import Experts, as_parameter, held
 _OF_ACTIVATION = {"interleaved", "swiglu_alpha", "swiglu_limit"}
 _OF_LAYER = {"chunk_size", "batch_invariant", "backend"}
 _OF_ROUTED = _OF_ACTIVATION | _OF_LAYER | {"apply_router_weight_on_input"}
-
-_fused_moe = ops.fused_moe.default
 
 
 class MoE(nn.Module):
@@ -175,7 +173,7 @@ class MoE(nn.Module):
         return out.view(hidden_states.shape), logits, *picks
 
     def _run_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
-        """It calls the operator itself, and with few keywords, since each one costs half a microsecond twice."""
+        """It passes few keywords, since each one costs half a microsecond twice."""
         router, experts, shared = held(self, "router"), held(self, "experts"), held(self, "shared_expert")
         options = {**self.routing, **experts.call_options()}
         if self.logits_dtype is not None:
@@ -195,14 +193,9 @@ class MoE(nn.Module):
             for name, value in shared.call_options().items():
                 if name not in _OF_LAYER:
                     options[f"shared_{name}"] = value
-        return _fused_moe(
-            hidden_states,
-            router,
-            as_list("w1", held(experts, "w1"), options),
-            as_list("w2", held(experts, "w2"), options),
-            shared_w1,
-            shared_w2,
-            self.top_k,
+        w1 = as_list("w1", held(experts, "w1"), options)
+        w2 = as_list("w2", held(experts, "w2"), options)
+        optional = (
             held(self, "shared_gate"),
             held(self, "bias"),
             router_bias,
@@ -211,8 +204,10 @@ class MoE(nn.Module):
             held(experts, "w2_bias"),
             shared_w1_bias,
             shared_w2_bias,
-            **options,
         )
+        given = [tensor for tensor in optional if tensor is not None]
+        fused_moe = kernel_or_operator("fused_moe", [hidden_states, router, *w1, *w2, *shared_w1, *shared_w2, *given])
+        return fused_moe(hidden_states, router, w1, w2, shared_w1, shared_w2, self.top_k, *optional, **options)
 
     def _logits(self, x: Tensor) -> Tensor:
         if isinstance(self.router, Tensor):

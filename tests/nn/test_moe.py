@@ -5,6 +5,7 @@ import torch
 from moe_case import make_moe_case
 from reference import FP32, Backend, assert_same_bits
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_ops
@@ -43,6 +44,43 @@ def test_a_plain_layer_is_one_operator(device, router_is_a_module):
         got = layer(case.x)
     assert recorder.names == ["moe::fused_moe"]
     assert_same_bits(got, case.check().out)
+
+
+def test_whatever_watches_operators_sees_a_layer_that_has_run():
+    case, layer = make_layer()
+    expected, seen = layer(case.x), []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(function)
+            return function(*arguments, **options or {})
+
+    class Subclass(torch.Tensor):
+        pass
+
+    with Mode():
+        layer(case.x)
+    assert torch.ops.moe.fused_moe.default in seen
+    assert type(layer(case.x.as_subclass(Subclass))) is Subclass
+    with torch.profiler.profile() as profile:
+        layer(case.x)
+    assert "moe::fused_moe" in [event.name for event in profile.events()]
+    with torch.autocast("cpu"):
+        assert layer(case.x).dtype == torch.bfloat16
+    with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level():
+        layer(forward_ad.make_dual(case.x, case.x))
+    assert_same_bits(torch.vmap(layer)(case.x), expected)
+    with torch.library._scoped_library("moe", "IMPL") as library:
+        library.impl("fused_moe", lambda x, *_: (x * 0, x * 0, x * 0, x * 0), "CPU")
+        assert not layer(case.x).any()
+
+
+def test_lazily_negated_tensors_keep_their_sign():
+    case, layer = make_layer()
+    expected = layer(case.x)
+    assert_same_bits(layer(torch._neg_view(-case.x)), expected)
+    layer.bias = torch._neg_view(-layer.bias)
+    assert_same_bits(layer(case.x), expected)
 
 
 @pytest.mark.parametrize("how", ["hook", "pre-hook", "global", "forward", "subclass", "backward"])
