@@ -62,7 +62,7 @@ if(MOE_CUDA)
       CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${CMAKE_CURRENT_SOURCE_DIR}/csrc/strict_nvcc.py")
   endif()
 
-  target_sources(_C PRIVATE csrc/python/launches.cpp csrc/cuda/run.cpp)
+  target_sources(_C PRIVATE csrc/python/launches.cpp csrc/python/backward.cpp csrc/cuda/run.cpp)
   target_link_libraries(_C PRIVATE kernels)
   target_link_options(_C PRIVATE -s -Wl,--exclude-libs,ALL)  # the static runtime stays apart from torch's
 endif()

@@ -91,6 +91,8 @@ struct Config {
 
 namespace sm90 {
 
+constexpr int kActivationGradBlockN = 256;  // of the dgrad that differentiates the activation
+
 enum class MainLoop {
   kPlain,      // weights and input in 16 bits or INT8, with no scale that changes along K
   kPromoted,   // FP8 on both sides with no such scale, whose partial sums are added in float32

@@ -181,6 +181,29 @@ struct Wgrad {
   char* out;
 };
 
+// What turns the gradient of h = activation(saved) into that of `saved`. Both results are times the router's weight.
+struct ActivationGrad {
+  FittedActivation activation;
+  const char* saved;     // [pairs, N or 2N]
+  const float* weights;  // [pairs], or null
+  char* h;               // [rows, N], or null
+  float* dots;           // [N tiles, pairs]: each N tile's part of dot(h, its gradient); skipped pairs are not written
+};
+
+// out[i] = grad[i] @ weights[expert of row i]. With an order, row i reads grad[order[i] / top_k], and the result goes
+// through `activation_grad`.
+struct Dgrad {
+  DType dtype;
+  SortedRows rows;
+  int n;  // the weights' inputs, which are the result's columns
+  int k;
+  const char* grad;
+  const char* weights;  // [experts, K, N]
+  ActivationGrad activation_grad;
+  int* work_counter;  // starts at 0
+  char* out;
+};
+
 int compiled_architecture();  // of the code that the current device runs, such as 80; throws if there is none
 
 void router_gemm(const Router& router, const router::Config& config, Stream stream);
@@ -200,6 +223,7 @@ void streaming_gemm(const Gemm& gemm, const TopK& topk, const TileTable& table, 
                     Stream stream);
 void ampere_gemm(const Gemm& gemm, const TileTable& table, const sm80::Config& config, Stream stream);
 void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream);
+void hopper_dgrad(const Dgrad& dgrad, int num_sms, Stream stream);
 void hopper_wgrad(const Wgrad& wgrad, int num_sms, Stream stream);
 
 }  // namespace moe

@@ -12,6 +12,7 @@ namespace {
 
 void prepare(Floats, int, Kind, Prepared, bool, Stream) { refuse(); }
 void hopper_gemm(const Gemm&, const TileTable&, const sm90::Config&, Stream) { refuse(); }
+void hopper_dgrad(const Dgrad&, int, Stream) { refuse(); }
 void hopper_wgrad(const Wgrad&, int, Stream) { refuse(); }
 
 }  // namespace moe

@@ -14,20 +14,6 @@ using plan::TableSource;
 
 constexpr int kWholeRowShift = 31;  // puts every input into group 0
 
-// The odd polynomial inside the tanh. GELU's is a fit, within 3e-5 of the exact function everywhere.
-FittedActivation fit(const Activation& activation) {
-  switch (activation.function) {
-    case Function::kIdentity:
-    case Function::kRelu2: return {activation};
-    case Function::kGelu: return {activation, 0.797507884f, 0.037005646f, -0.000351517f};
-    case Function::kGeluTanh: return {activation, 0.7978845608f, 0.0356774081f};
-    case Function::kSwish: break;
-  }
-  const bool is_clamped = activation.gate_limit != kNoLimit || activation.limit != kNoLimit;
-  const bool is_plain = activation.has_halves() && activation.alpha == 1.f && !is_clamped && activation.shift == 0.f;
-  return {activation, activation.alpha / 2, 0.f, 0.f, is_plain};
-}
-
 Weights weights_of(const WeightSpec& spec, const WeightData& data) {
   const bool has_groups = spec.group_size > 0;
   return {
@@ -156,6 +142,20 @@ void launch_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& argum
 }
 
 }  // namespace
+
+// The odd polynomial inside the tanh. GELU's is a fit, within 3e-5 of the exact function everywhere.
+FittedActivation fit(const Activation& activation) {
+  switch (activation.function) {
+    case Function::kIdentity:
+    case Function::kRelu2: return {activation};
+    case Function::kGelu: return {activation, 0.797507884f, 0.037005646f, -0.000351517f};
+    case Function::kGeluTanh: return {activation, 0.7978845608f, 0.0356774081f};
+    case Function::kSwish: break;
+  }
+  const bool is_clamped = activation.gate_limit != kNoLimit || activation.limit != kNoLimit;
+  const bool is_plain = activation.has_halves() && activation.alpha == 1.f && !is_clamped && activation.shift == 0.f;
+  return {activation, activation.alpha / 2, 0.f, 0.f, is_plain};
+}
 
 void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, const Context& context) {
   const plan::GemmProblem& problem = plan.gemm.problem;

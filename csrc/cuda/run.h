@@ -47,6 +47,8 @@ struct MoeArguments {
 };
 
 void run_moe(const plan::MoePlan& plan, const MoeArguments& arguments, const Context& context);
+FittedActivation fit(const Activation& activation);
+
 void run_gemm(const plan::SingleGemmPlan& plan, const GemmArguments& arguments, const Context& context);
 void run_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& arguments, const Context& context);
 

@@ -79,26 +79,6 @@ void launch_moe(const Planned<plan::MoePlan>& plan, py::handle call, py::handle 
   run_moe(plan, arguments, context_of(plan, workspace, stream));
 }
 
-void launch_wgrad(py::handle a, py::handle b, py::handle offsets, py::handle order, int top_k, bool transposes,
-                  py::handle work_counter, py::handle out, int num_sms, uintptr_t stream) {
-  const Wgrad wgrad{
-      .dtype = dtype_of(a),
-      .rows = {.experts = int(size_of(out, 0)),
-               .num_rows = int(size_of(b, 0)),
-               .top_k = top_k,
-               .offsets = address_of<int>(offsets),
-               .order = address_of<int>(order)},
-      .a_columns = int(size_of(a, 1)),
-      .b_columns = int(size_of(b, 1)),
-      .transposes = transposes,
-      .a = address_of(a),
-      .b = address_of(b),
-      .work_counter = address_of<int>(work_counter),
-      .out = address_of(out),
-  };
-  hopper_wgrad(wgrad, num_sms, {reinterpret_cast<cudaStream_t>(stream), false});
-}
-
 }  // namespace
 
 void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts, MoeClass& moe) {
@@ -107,9 +87,7 @@ void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts, 
   gemm.def("run", &launch_gemm);
   experts.def("run", &launch_experts);
   moe.def("run", &launch_moe);
-  module.def("wgrad", &launch_wgrad, py::kw_only(), py::arg("a"), py::arg("b"), py::arg("offsets"), py::arg("order"),
-             py::arg("top_k"), py::arg("transposes"), py::arg("work_counter"), py::arg("out"), py::arg("num_sms"),
-             py::arg("stream"));
+  bind_backward(module);
 }
 
 }  // namespace moe::python

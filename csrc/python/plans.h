@@ -15,7 +15,8 @@ using GemmClass = py::class_<Planned<plan::SingleGemmPlan>>;
 using MoeClass = py::class_<Planned<plan::MoePlan>>;
 using ExpertsClass = py::class_<Planned<plan::ExpertsPlan>>;
 
-// Only a build with CUDA has this.
+// Only a build with CUDA has these.
 void bind_launches(py::module_& module, GemmClass& gemm, ExpertsClass& experts, MoeClass& moe);
+void bind_backward(py::module_& module);
 
 }  // namespace moe::python

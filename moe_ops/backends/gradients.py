@@ -9,6 +9,8 @@ Row i is in the order of `sort_tokens` and belongs to expert e. With an `order`,
     dot_rows            out[t, j] = dot(x[t], y[places[t, j]]), or 0 for a place outside y
     activate_back       from the gradient of h = activation(saved): that of `saved` and h itself, both times the
                         router's weight, and each slot's dot(grad, h)
+
+Where a back end `has_dgrad_kernel` for a weight, its `dgrad_through_activation` is `dgrad` and `activate_back` in one.
 """
 
 from types import ModuleType
@@ -31,11 +33,17 @@ def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tenso
     grad, found = grad.contiguous(), {}
     order, places, offsets, tiles = backend.sort_with_tiles(call.topk_ids, call.num_experts, call.expert_map)
 
-    grad_h = backend.dgrad(grad, w2, call.intermediate_size, offsets, tiles, order, top_k)
-    grad_saved, h, dots = backend.activate_back(grad_h, saved, places, after, call.activation, "w2" in needs)
+    wants_h = "w2" in needs
+    if hasattr(backend, "has_dgrad_kernel") and backend.has_dgrad_kernel(grad, w2):
+        fused = backend.dgrad_through_activation
+        grad_saved, h, dots = fused(grad, w2, saved, offsets, order, after, call.activation, wants_h)
+    else:
+        grad_h = backend.dgrad(grad, w2, call.intermediate_size, offsets, tiles, order, top_k)
+        grad_saved, h, dots = backend.activate_back(grad_h, saved, places, after, call.activation, wants_h)
+        del grad_h
     if "w2" in needs:
         found["w2"] = backend.wgrad(grad, h, offsets, order, None, top_k)
-    del grad_h, h
+    del h
     if "w2_bias" in needs:
         found["w2_bias"] = backend.sum_segments(grad, offsets, order, top_k, after, given["w2_bias"].dtype)
     if "w1_bias" in needs:

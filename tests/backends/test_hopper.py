@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from reference import BF16, FP8, FP16, Backend, assert_same_bits, make_case, oracle
+from reference import ACTIVATIONS, BF16, FP8, FP16, TOLERANCES, Backend, assert_same_bits, make_case, oracle
 
 import moe_ops
+from moe_ops import dispatch
+from moe_ops.backends.choose import load
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")]
@@ -102,6 +104,24 @@ def test_backward_with_idle_experts_and_skipped_pairs(tokens):
         assert (got - expected).float().norm() < 0.02 * expected.float().norm()
     for grad_w in ours[1:3]:
         assert not grad_w[:5].any() and not grad_w[9:].any()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("options", [*({"activation": name} for name in ACTIVATIONS), {"interleaved": True}], ids=str)
+def test_gradients_at_every_tile_width(options, dtype):
+    """Neither width is a whole number of tiles, and the limit is low enough to clamp."""
+    counts = [*TILE_EDGES, *range(20, 256, 16), 2500]
+    shape = {"tokens": sum(counts), "experts": len(counts), "top_k": 1, "hidden": 416, "intermediate": 288}
+    case = make_case(HOPPER, dtype=dtype, swiglu_limit=1.0, **shape, **options).replace(ids=ids_with_counts(counts))
+    leaves = [tensor.detach().requires_grad_() for tensor in (case.x, case.w1, case.w2, case.weights)]
+    out = moe_ops.fused_experts(*leaves, case.ids, backend="hopper", **case.options)
+    ours = torch.autograd.grad(out, leaves, case.x, retain_graph=True)
+    with pytest.MonkeyPatch.context() as patch:  # the same pre-activations, so both clamp the same ones
+        patch.setattr(dispatch, "backward_backend", lambda *_: load("triton"))
+        expected = torch.autograd.grad(out, leaves, case.x)
+    for got, wanted in zip(ours[:3], expected[:3], strict=True):
+        assert worst_row_error(got.flatten(1), wanted.flatten(1)) < TOLERANCES[dtype] / 2
+    assert worst_row_error(ours[3].T, expected[3].T) < TOLERANCES[dtype] / 2
 
 
 def test_a_nan_stays_in_the_gradients_of_its_expert():

@@ -119,6 +119,40 @@ __device__ inline float gate(const FittedActivation& a, float gate, float up) {
 
 __device__ inline float relu2(float x) { return x < 0.f ? 0.f : x * x; }
 
+// An activation's value, and its derivatives by the gate and by the up value.
+struct Derivatives {
+  float value;
+  float by_gate;
+  float by_up;
+};
+
+__device__ inline float fast_sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+__device__ inline Derivatives differentiate_silu(float gate, float up) {
+  const float share = fast_sigmoid(gate);
+  const float silu = gate * share;
+  return {silu * up, fmaf(silu, 1.f - share, share) * up, silu};
+}
+
+// That of `gate`, since (1 + tanh(z)) / 2 is sigmoid(2 z).
+__device__ inline Derivatives differentiate_gate(const FittedActivation& a, float gate, float up) {
+  const bool is_gate_clamped = gate > a.gate_limit;
+  const bool is_up_clamped = fabsf(up) > a.limit;
+  const float g = is_gate_clamped ? a.gate_limit : gate;
+  const float u = (is_up_clamped ? copysignf(a.limit, up) : up) + a.shift;
+  const float square = fminf(g * g, 49.f);
+  const float share = fast_sigmoid(2.f * g * fmaf(fmaf(a.c2, square, a.c1), square, a.c0));
+  const float inner_slope = 2.f * fmaf(fmaf(5.f * a.c2, square, 3.f * a.c1), square, a.c0);
+  const float gated = g * share;
+  const float slope = fmaf(gated * (1.f - share), inner_slope, share);
+  return {gated * u, is_gate_clamped ? 0.f : slope * u, is_up_clamped ? 0.f : gated};
+}
+
+__device__ inline Derivatives differentiate_relu2(float x) {
+  const float positive = x < 0.f ? 0.f : x;
+  return {positive * positive, 2.f * positive, 0.f};
+}
+
 __host__ __device__ inline bool is_gated(const Gemm& gemm) { return gemm.epilogue.activation.is_gated; }
 
 __host__ __device__ inline bool is_relu2(const Gemm& gemm) {

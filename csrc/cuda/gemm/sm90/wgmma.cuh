@@ -41,11 +41,14 @@ __device__ inline void pin_registers(Value* values) {
 #define MOE_ACC_96 MOE_ACC_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define MOE_ACC_112 MOE_ACC_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define MOE_ACC_128 MOE_ACC_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define MOE_ACC_256 MOE_ACC_128 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define MOE_ACC_144 MOE_ACC_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define MOE_ACC_160 MOE_ACC_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define MOE_ACC_176 MOE_ACC_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define MOE_ACC_192 MOE_ACC_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define MOE_ACC_208 MOE_ACC_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define MOE_ACC_224 MOE_ACC_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define MOE_ACC_240 MOE_ACC_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define MOE_ACC_256 MOE_ACC_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define MOE_8(AS, d, i) AS(d[i]), AS(d[i + 1]), AS(d[i + 2]), AS(d[i + 3]), AS(d[i + 4]), AS(d[i + 5]), AS(d[i + 6]), AS(d[i + 7])
 #define MOE_32(AS, d, i) MOE_8(AS, d, i), MOE_8(AS, d, i + 8), MOE_8(AS, d, i + 16), MOE_8(AS, d, i + 24)
 #define MOE_64(AS, d) MOE_32(AS, d, 0), MOE_32(AS, d, 32)
@@ -67,18 +70,25 @@ __device__ inline void pin_registers(Value* values) {
   if constexpr (std::is_same_v<Input, fp8>) FORM(N, "k32.f32.e4m3.e4m3", "+f", ", 1, 1"); \
   if constexpr (std::is_same_v<Input, int8_t>) FORM(N, "k32.s32.s8.s8", "+r", "")
 #define MOE_WIDTH(FORM, N) if constexpr (kWidth == N) { MOE_ANY_TYPE(FORM, N); }
-#define MOE_ANY_WIDTH(FORM) \
-  MOE_WIDTH(FORM, 16) MOE_WIDTH(FORM, 32) MOE_WIDTH(FORM, 48) MOE_WIDTH(FORM, 64) \
-  MOE_WIDTH(FORM, 80) MOE_WIDTH(FORM, 96) MOE_WIDTH(FORM, 112) MOE_WIDTH(FORM, 128)
+#define MOE_TRANSPOSED_A(FORM, N) \
+  if constexpr (kWidth == N && kIsBf16<Input>) FORM(N, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 0"); \
+  if constexpr (kWidth == N && !kIsBf16<Input>) FORM(N, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 0");
+#define MOE_UP_TO_128(MACRO, FORM) \
+  MACRO(FORM, 16) MACRO(FORM, 32) MACRO(FORM, 48) MACRO(FORM, 64) \
+  MACRO(FORM, 80) MACRO(FORM, 96) MACRO(FORM, 112) MACRO(FORM, 128)
+#define MOE_PAST_128(MACRO, FORM) \
+  MACRO(FORM, 144) MACRO(FORM, 160) MACRO(FORM, 176) MACRO(FORM, 192) \
+  MACRO(FORM, 208) MACRO(FORM, 224) MACRO(FORM, 240) MACRO(FORM, 256)
 // clang-format on
 
 template <class Input, int kWidth, class Acc>
 __device__ inline void wgmma(Acc (&acc)[64], uint64_t a, uint64_t b, bool accumulates = true) {
-  MOE_ANY_WIDTH(MOE_FROM_SHARED)
+  MOE_UP_TO_128(MOE_WIDTH, MOE_FROM_SHARED)
 }
 
 template <class Input, int kWidth>
-__device__ inline void wgmma(float (&acc)[64], const uint32_t (&a)[4], uint64_t b){MOE_ANY_WIDTH(MOE_FROM_REGISTERS)}
+__device__ inline void wgmma(float (&acc)[64], const uint32_t (&a)[4],
+                             uint64_t b){MOE_UP_TO_128(MOE_WIDTH, MOE_FROM_REGISTERS)}
 
 // Of width 128, with `a` in registers.
 __device__ inline void wgmma_fp8(float (&acc)[64], const uint32_t (&a)[4], uint64_t b, bool accumulates) {
@@ -100,6 +110,18 @@ __device__ inline void wgmma_256_transposed(float (&acc)[2][64], uint64_t a, uin
   b |= panel_bytes >> 4 << 16;
   if constexpr (kIsBf16<Input>) MOE_DOUBLE(256, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 1");
   else MOE_DOUBLE(256, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 1");
+}
+
+// For an `a` that has a row for each of the 16 inputs.
+template <class Input, int kWidth>
+__device__ inline void wgmma_transposed_a(float (&acc)[64], uint64_t a, uint64_t b, bool accumulates) {
+  MOE_UP_TO_128(MOE_TRANSPOSED_A, MOE_FROM_SHARED)
+}
+
+template <class Input, int kWidth>
+__device__ inline void wgmma_transposed_a(float (&acc)[2][64], uint64_t a, uint64_t b, bool accumulates) {
+  if constexpr (kWidth <= 128) wgmma_transposed_a<Input, kWidth>(acc[0], a, b, accumulates);
+  MOE_PAST_128(MOE_TRANSPOSED_A, MOE_DOUBLE)
 }
 
 }  // namespace moe
