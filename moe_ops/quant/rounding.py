@@ -181,7 +181,8 @@ def covering_scale(groups: Tensor, largest_code: float) -> Tensor:
 def _round_fp4(w: Tensor, format: Format, per_tensor: bool, search: bool) -> dict[str, Tensor]:
     groups = in_groups(w.float(), format.group_size)
     magnitudes = groups.abs()
-    covering = magnitudes.amax(2) / _E2M1_MAX
+    # At the very top of the range, a scale that is rounded up by one bit would cost the peak its code.
+    covering = magnitudes.amax(2).clamp(max=_largest(w) * (1 - 2**-20)) / _E2M1_MAX
     if format.has_exponent_scales:
         ratios = _MXFP4_RATIOS if search else (1.0,)
         scales = (_ceil_log2(_multiples(covering, ratios)) + 127).clamp(0, 254)

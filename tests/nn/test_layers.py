@@ -44,7 +44,7 @@ def test_moe_scales_the_routed_part_once_and_the_shared_part_never(device, route
     )
     got = layer(case.x.view(2, 3, 64))
     assert got.shape == (2, 3, 64)
-    scores, ids = router(case.x).sigmoid()[:, 1::2], torch.tensor([[1, 3]] * 6)
+    scores, ids = router(case.x).sigmoid()[:, 1::2], torch.tensor([[1, 3]] * 6, device=device)
     case.replace(weights=2.5 * scores / scores.sum(1, keepdim=True), ids=ids).check(got.view(6, 64) - shared(case.x))
 
 

@@ -10,6 +10,7 @@ import torch
 from reference import BF16, FP8, FP16, FP32, Backend, assert_same_bits, make_case
 
 import moe_ops
+from moe_ops import dispatch
 
 FP8_FORMATS = ["fp8-static", "fp8-tensor", "fp8-token", "fp8-b128x128-group", "int8-token"]
 
@@ -164,7 +165,9 @@ def test_dirty_scratch(backend, format, monkeypatch):
             if backend.is_cuda_kernel:
                 patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate_raw)
                 patch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", lambda address: None)
+            dispatch.forget_plans()  # a plan holds the allocator's functions
             assert_same_bits(case.run(), expected)
+        dispatch.forget_plans()
         assert bool(held) == backend.is_cuda_kernel
 
 
