@@ -69,14 +69,17 @@ class Repository:
 
         try:
             path = Path(hf_hub_download(self.name, file, **self._options))
-        except errors.LocalEntryNotFoundError as error:
-            # The file may exist. The rest comes from the cache alone, which has the weights only if an earlier load
-            # put them there, and with them every optional file that there is.
-            if not self._options.get("local_files_only"):
+        except (errors.EntryNotFoundError, ValueError) as error:
+            # The client takes a 404 for a failed request unless it has the Hub's own header, which mirrors leave out.
+            if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                return None
+            if not isinstance(error, errors.EntryNotFoundError):
+                raise
+            # In an outage the file may exist. The rest comes from the cache alone, which has the weights only if an
+            # earlier load put them there, and with them every optional file that there is.
+            if isinstance(error, errors.LocalEntryNotFoundError) and not self._options.get("local_files_only"):
                 self._outage = error.__cause__ or error
                 self._options |= {"local_files_only": True, "force_download": False}
-            return None
-        except errors.EntryNotFoundError:
             return None
         if self._snapshot is None:  # the cache holds it as snapshots/COMMIT/SUBFOLDER/FILE
             self._snapshot = path.parents[len(Path(file).parts) - 1]

@@ -30,13 +30,14 @@ def run(name, **options):
 
 loads = {"moving": run("me/moving"), "forced": run("me/forced", force_download=True), "down": run("me/down")}
 loads["flaky"] = run("me/flaky")
+loads |= {"mirror": run("me/mirror"), "forced mirror": run("me/mirror", force_download=True)}
 print(json.dumps(loads | {"uncached": run("me/uncached", local_files_only=True)}))
 """
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     """me/moving gets a new commit once its weights have been fetched, me/down answers 503, and me/flaky does for
-    optional files."""
+    optional files. me/mirror answers a bare 404 for a file that it lacks."""
 
     def do_GET(self):
         path, server = self.path.partition("?")[0], self.server
@@ -56,6 +57,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if kind != "resolve":
             info = {"id": f"me/{repo}", "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return self.answer(200, json.dumps(info).encode())
+        if name not in files and repo == "mirror":
+            return self.answer(404)
         if name not in files:
             return self.answer(404, headers={"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
         server.fetches[repo, name] += self.command == "GET"
@@ -106,6 +109,13 @@ def test_hub_load_fetches_a_shard_once(hub):
     assert isinstance(loads["forced"], list), loads["forced"]
     assert_same(torch.tensor(loads["forced"]), wanted)
     assert fetches["forced", "model.safetensors"] == 1
+
+
+@pytest.mark.parametrize("load", ["mirror", "forced mirror"])
+def test_a_bare_404_for_an_optional_file_is_no_outage(hub, load):
+    loads, _, wanted = hub
+    assert isinstance(loads[load], list), loads[load]
+    assert_same(torch.tensor(loads[load]), wanted)
 
 
 @pytest.mark.parametrize("load", ["down", "flaky", "uncached"])
