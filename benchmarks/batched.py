@@ -9,6 +9,7 @@ with `zero_padding` and without.
 
 import argparse
 import itertools
+import math
 from functools import partial
 
 import torch
@@ -42,7 +43,7 @@ def compare(workload: Workload, tokens: int, backend: str) -> str:
     standard[0](*batches[0])
     base = timing.time_us(standard, batches)
     fullest = max(int(ids.flatten().bincount().max()) for _, _, ids in batches)
-    options = {"activation": layer.activation, "expected_tokens": -(-tokens * layer.top_k // layer.experts)}
+    options = {"activation": layer.activation, "expected_tokens": math.ceil(tokens * layer.top_k / layer.experts)}
     sample, cells = [tensor[-4:] for tensor in batches[0]], []
     for capacity, zeros in itertools.product((fullest, tokens), (True, False)):
         calls = [partial(run, *weights, backend=backend, zero_padding=zeros, **options) for weights in workload.copies]

@@ -1,6 +1,7 @@
 """Measured rows as a CSV file and as a chart."""
 
 import csv
+import math
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -50,8 +51,8 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     if not cases:
         raise ValueError("a chart shows ratios, but no other implementation was measured")
     names = sorted({name for by_name in cases.values() for name in by_name}, key=lambda name: (name != OURS, name))
-    height = -(-len(cases) // 5)
-    width = -(-len(cases) // height)
+    height = math.ceil(len(cases) / 5)
+    width = math.ceil(len(cases) / height)
     figure = Figure((max(6, 2.6 * width), 2.4 * height + 1.2), layout="constrained")
     panels, lines = figure.subplots(height, width, sharey=True, squeeze=False).flatten(), {}
     for panel, ((layer, format, routing), by_name) in zip(panels, cases.items(), strict=False):
@@ -60,7 +61,7 @@ def draw_chart(rows: list[Row], path: Path) -> None:
             counts = sorted(times.keys() & best.keys())
             style = {"color": f"C{names.index(name)}", "linewidth": 2.6 if name == OURS else 1.1, "marker": "."}
             (lines[name],) = panel.semilogx(counts, [best[tokens] / times[tokens] for tokens in counts], **style)
-        ticks = list(best)[:: -(-len(best) // 7)]
+        ticks = list(best)[:: math.ceil(len(best) / 7)]
         panel.set_xticks(ticks, [f"{tick // 1024}k" if tick % 1024 == 0 else str(tick) for tick in ticks])
         panel.set_title(f"{layer}, {format}" + ("" if routing == "skewed" else ", same experts"), fontsize=10)
         panel.minorticks_off()

@@ -172,8 +172,8 @@ class Workload:
         draw: dict[str, Any] = {"generator": self.generator, "device": self.device}
         if format.is_dense:
             return torch.randn(experts, rows, columns, dtype=self.dtype, **draw).mul_(size)
-        groups = -(-columns // (format.group_size or columns))
-        grid = (experts, -(-rows // format.block_rows), groups) if format.block_rows else (experts, groups, rows)
+        groups = math.ceil(columns / (format.group_size or columns))
+        grid = (experts, math.ceil(rows / format.block_rows), groups) if format.block_rows else (experts, groups, rows)
         scale, others = 0.75 + 0.5 * torch.rand(grid, **draw), {}
         if format.is_fp8:
             normal = torch.randn(experts, rows, columns, dtype=torch.bfloat16, **draw)
@@ -181,7 +181,7 @@ class Workload:
         elif not format.is_packed:
             values = torch.randint(-127, 128, (experts, rows, columns), dtype=torch.int8, **draw)
         else:
-            shape = (experts, rows, -(-columns // 32), 16)
+            shape = (experts, rows, math.ceil(columns / 32), 16)
             values = torch.randint(256, shape, dtype=torch.uint8, **draw).view(torch.int32)
         if format.is_integer:
             scale *= size / (4.6 if format.is_packed else 74)
