@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .checks import FLOATS
 from .registry import Kernel, define, find
@@ -30,7 +29,7 @@ def with_gradient(name: str, save: Callable[..., None], differentiate: Callable[
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, structure: Any, options: dict[str, Any], *leaves: Any) -> Any:
-            arguments = tree_unflatten(leaves, structure)
+            arguments = _unflatten(leaves, structure)
             # A transform of torch.func has further levels below this one, which must see the call with autograd on.
             is_transformed = torch._C._are_functorch_transforms_active()
             with (
@@ -50,7 +49,7 @@ def with_gradient(name: str, save: Callable[..., None], differentiate: Callable[
             return None, None, *differentiate(ctx, ctx.needs_input_grad[2:], *grads)
 
     def kernel(*arguments: Any, **options: Any) -> Any:
-        leaves, structure = tree_flatten(arguments)
+        leaves, structure = _flatten(arguments)
         # The dispatcher has already entered one level of any transform, which `Function.apply` would do again.
         with enable_single_level_autograd_function():
             return super(torch.autograd.Function, Function).apply(structure, options, *leaves)  # type: ignore[misc]
@@ -73,7 +72,7 @@ def define_backward(
 
     def save(ctx: Any, result: Any, *tensors: Any, **options: Any) -> None:
         saved = result[1:] if saves else ()
-        leaves, ctx.structure = tree_flatten(tensors)
+        leaves, ctx.structure = _flatten(tensors)
         ctx.options = options
         ctx.mark_non_differentiable(*saved)
         ctx.save_for_backward(*saved, *leaves)
@@ -81,7 +80,7 @@ def define_backward(
     def differentiate(ctx: Any, needed: Sequence[bool], grad: Tensor, *_: Any) -> list[Tensor | None]:
         held = ctx.saved_tensors
         saved, leaves = held[:saves], held[saves:]
-        tensors = tree_unflatten(leaves, ctx.structure)
+        tensors = _unflatten(leaves, ctx.structure)
         labels = _label_leaves(names, tensors)
         needs = []
         for label, leaf, is_needed in zip(labels, leaves, needed, strict=True):
@@ -109,6 +108,21 @@ def define_backward(
     backward = find(backward_name)
     names = [argument.name for argument in backward._schema.arguments[1 + saves :]]
     return with_gradient(f"_{name}_forward" if saves else name, save, differentiate)
+
+
+def _flatten(arguments: Sequence[Any]) -> tuple[list[Any], list[int | slice]]:
+    """The leaves, and where each argument lies among them. Lists do not nest, and pytree is far slower."""
+    leaves: list[Any] = []
+    structure: list[int | slice] = []
+    for argument in arguments:
+        is_list = isinstance(argument, list)
+        structure.append(slice(len(leaves), len(leaves) + len(argument)) if is_list else len(leaves))
+        leaves += argument if is_list else [argument]
+    return leaves, structure
+
+
+def _unflatten(leaves: Sequence[Any], structure: list[int | slice]) -> list[Any]:
+    return [list(leaves[place]) if isinstance(place, slice) else leaves[place] for place in structure]
 
 
 def _label_leaves(names: Sequence[str], arguments: Sequence[Any]) -> list[str]:

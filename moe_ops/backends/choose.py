@@ -107,6 +107,9 @@ def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
         return load("triton")
     if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
         return reference
-    return (
-        load("triton") if lacks_hopper_kernels(grad.device) else importlib.import_module(".cuda.backward", __package__)
-    )
+    return _gpu_backward_backend(lacks_hopper_kernels(grad.device) is None)
+
+
+@functools.cache
+def _gpu_backward_backend(has_hopper_kernels: bool) -> ModuleType:
+    return importlib.import_module(".cuda.backward" if has_hopper_kernels else ".triton", __package__)

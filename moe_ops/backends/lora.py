@@ -3,6 +3,7 @@
 The router's weight goes to h, before the second GEMM rounds its result: unweighted, that might overflow float16.
 """
 
+import functools
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
@@ -117,7 +118,11 @@ def gradients(needs: Sequence[str], grad: Tensor, saved: Sequence[Tensor], call:
 
 def _backends(call: ExpertsCall) -> tuple[ModuleType, ModuleType]:
     """For the sort and the combine, and for the low-rank steps."""
-    name = "reference" if backward_backend(call.hidden_states, call.backend) is reference else "triton"
+    return _load("reference" if backward_backend(call.hidden_states, call.backend) is reference else "triton")
+
+
+@functools.cache
+def _load(name: str) -> tuple[ModuleType, ModuleType]:
     return importlib.import_module(f".{name}", __package__), importlib.import_module(f".{name}.lora", __package__)
 
 

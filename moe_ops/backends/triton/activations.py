@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...contract import Activation
-from .launch import dense, launch, power_of_two
+from ..alignment import dense
+from .launch import launch, power_of_two
 
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), since (1 + tanh(z)) / 2 is sigmoid(2 * z)
 _TANH_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)

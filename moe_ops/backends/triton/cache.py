@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import dense, launch
+from ..alignment import dense
+from .launch import launch
 
 # Together they keep 1 MiB of reads in flight, several times the link's bandwidth times its latency.
 COPY_PROGRAMS = 64

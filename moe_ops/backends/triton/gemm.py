@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ...contract import Activation, Weight
+from ..alignment import dense
 from .activations import activate
-from .launch import cdiv, dense, describe_device, launch
+from .launch import cdiv, describe_device, launch
 from .quantize import quantize_inputs
 from .sorting import find_tile
 from .tiles import INPUT_GROUP, Gemm, Tile, quantizes_inputs

@@ -12,7 +12,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...contract import Weight
-from .launch import can_use_tma, cdiv, dense, describe_device, launch
+from ..alignment import dense
+from .launch import can_use_tma, cdiv, describe_device, launch
 from .sorting import Sorted, find_tile, list_tiles, sort_slots
 from .tiles import Gemm, choose_block_m, choose_dgrad_tile
 from .weights import BAND_EXPONENTS, Stack, band_unit, describe_weight, find_bands, load_weights

@@ -12,7 +12,8 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import can_use_tma, cdiv, dense, describe_device, launch
+from ..alignment import dense
+from .launch import can_use_tma, cdiv, describe_device, launch
 from .reductions import combine
 from .tiles import choose_wgrad_tile
 

@@ -1,4 +1,4 @@
-"""What every launcher needs: the device's limits, tensors in one layout, and a launch on the right device."""
+"""What every launcher needs: the device's limits, and a launch on the right device."""
 
 import functools
 import math
@@ -27,13 +27,6 @@ def describe_device(device: torch.device) -> Device:
     return Device(properties.name, *limits_to_plan_for(capability, properties.shared_memory_per_block_optin))
 
 
-def dense(tensor: Any) -> Any:
-    """A tensor as contiguous and aligned, or None. Triton would compile a kernel again for each other layout."""
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def can_use_tma(*tensors: Tensor) -> bool:
     """Whether the tensor memory accelerator, which came with Hopper, can move tiles of these 16-bit tensors."""
     for tensor in tensors:
@@ -46,9 +39,11 @@ def can_use_tma(*tensors: Tensor) -> bool:
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument. Grids have one dimension, since the others end at 65,535."""
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
-    if programs:
+    if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():  # the guard costs more than this test
         with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *arguments, **options)
+            launch(kernel, programs, first, *arguments, **options)
+    elif programs:
+        kernel[(programs,)](first, *arguments, **options)
 
 
 def cdiv(size: int, block: int) -> int:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...contract import ExpertsCall
+from ..alignment import dense, is_dense
 from ..low_rank import Rows, Shrink, Update
 from . import lora_kernels as kernels
-from .launch import cdiv, dense, describe_device, launch, power_of_two
+from .launch import cdiv, describe_device, launch, power_of_two
 from .lora_kernels import Factor, Grouping
 
 
@@ -19,18 +20,18 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-SHRINK_TILE = Tile(64, 128, 4, 4)
-EXPAND_TILE = Tile(32, 256, 4, 1)
+SHRINK_TILE = Tile(64, 64, 4, 3)
+EXPAND_TILE = Tile(32, 128, 4, 1)
 FACTOR_GRAD_TILE = Tile(64, 128, 4, 5)
-ACTIVATE_TILE = Tile(32, 64, 4, 3)  # with 64 rows Triton would take wgmma, with the hazard that `gemm.py` describes
-ACTIVATE_BACK_TILE = Tile(32, 64, 4, 3)
+ACTIVATE_TILE = Tile(16, 64, 2, 3)  # with 64 rows Triton would take wgmma, with the hazard that `gemm.py` describes
+ACTIVATE_BACK_TILE = Tile(16, 32, 1, 3)
 _SMALL_TILE = Tile(32, 32, 4, 2)  # without tensor cores
 _MAX_RANK_BLOCK = 64
 
 
 def shrink(x: Tensor, by: Shrink, rows: Rows, gathers: bool) -> Tensor:
     factor, layout = _describe(by.factor)
-    low = x.new_empty(len(rows.order), layout.rank)
+    low = x.new_empty(rows.order.shape[0], layout.rank)
     tile = _fit(SHRINK_TILE, x, layout)
     programs = _count_m_tiles(rows, tile) * cdiv(layout.rank, layout.block)
     order = rows.order if gathers else None
@@ -49,14 +50,14 @@ def expand(y: Tensor, update: Update | None, rows: Rows, bias: Tensor | None, we
 def factor_grad(low: Tensor, x: Tensor, rows: Rows, gathers: bool, out: Tensor) -> None:
     layout = _layout(out)
     tile = _fit(FACTOR_GRAD_TILE, x, layout)
-    programs = len(out) * cdiv(layout.rank, layout.block) * cdiv(layout.columns, tile.block_n)
+    programs = out.shape[0] * cdiv(layout.rank, layout.block) * cdiv(layout.columns, tile.block_n)
     _launch(kernels.factor_grad, programs, rows, tile, dense(x), rows.order if gathers else None, low, out, layout)
 
 
 def activate(
     base: Tensor, update: Update | None, by: Shrink | None, rows: Rows, call: ExpertsCall
 ) -> tuple[Tensor, Tensor | None]:
-    h = base.new_empty(len(base), call.intermediate_size)
+    h = base.new_empty(base.shape[0], call.intermediate_size)
     low = _run_activation(ACTIVATE_TILE, base, update, None, None, h, None, None, by, rows, call)
     return h, low
 
@@ -98,7 +99,7 @@ def _run_activation(
     next_low = next_factor = next_layout = None
     if by is not None and by.factor.shape[1] <= _MAX_RANK_BLOCK:
         next_factor, next_layout = _describe(by.factor)
-        next_low = base.new_empty(len(base), next_layout.rank)
+        next_low = base.new_empty(base.shape[0], next_layout.rank)
     tile = _fit(tile, base, layout, grad_layout)
     _launch(
         kernels.activate_rows,
@@ -121,7 +122,12 @@ def _layout(factor: Tensor) -> Factor:
 
 def _describe(factor: Tensor) -> tuple[Tensor, Factor]:
     """The kernels read a contiguous `a`, or the transpose of a contiguous `b`."""
-    factor = dense(factor.mT).mT if factor.stride(1) < factor.stride(2) else dense(factor)
+    layout = _layout(factor)
+    is_transposed = layout.rank_stride < layout.column_stride
+    stored = factor.mT if is_transposed else factor
+    if is_dense(stored):
+        return factor, layout
+    factor = dense(stored).mT if is_transposed else dense(stored)
     return factor, _layout(factor)
 
 
@@ -144,10 +150,10 @@ def _fit(tile: Tile, x: Tensor, *factors: Factor | None) -> Tile:
 
 def _count_m_tiles(rows: Rows, tile: Tile) -> int:
     """As `sorting.first_tile` numbers them."""
-    return len(rows.order) // tile.block_m + min(len(rows.offsets) - 1, len(rows.order))
+    return rows.order.shape[0] // tile.block_m + min(rows.offsets.shape[0] - 1, rows.order.shape[0])
 
 
 def _launch(kernel: Any, programs: int, rows: Rows, tile: Tile, *arguments: Any) -> None:
-    num_experts = len(rows.offsets) - 1
+    num_experts = rows.offsets.shape[0] - 1
     grouping = Grouping(num_experts, power_of_two(num_experts), rows.top_k, tile.block_m, tile.block_n, tile.num_stages)
     launch(kernel, programs, rows.offsets, *arguments, grouping, num_warps=tile.num_warps, num_stages=tile.num_stages)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import reference
-from .launch import cdiv, dense, launch, power_of_two
+from ..alignment import dense
+from .launch import cdiv, launch, power_of_two
 
 
 def combine(y: Tensor, places: Tensor, topk_weights: Tensor | None, out: Tensor | None = None) -> Tensor:

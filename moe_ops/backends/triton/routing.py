@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...contract import Routing
 from .. import reference
-from .launch import dense, launch
+from ..alignment import dense
+from .launch import launch
 
 _LOWEST = tl.constexpr(-(2**31))  # below the rank of every float
 

@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, dense, launch
+from ..alignment import dense
+from .launch import cdiv, launch
 
 BLOCK = 4096
 NUM_WARPS = 8

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...contract import Weight
-from .launch import dense, describe_device
+from ..alignment import dense
+from .launch import describe_device
 
 # In its unit, a band's scales lie in [2^-9, 2^7). Times the largest code, 448, that is finite in float16, and times
 # the least normal code, 2^-6, it loses one bit.

@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...contract import new_wna16
-from .launch import dense, launch
+from ..alignment import dense
+from .launch import launch
 
 _WORDS = 4096  # of codes, for one program
 _SCALES = 4096
