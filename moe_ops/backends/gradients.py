@@ -10,7 +10,7 @@ Row i is in the order of `sort_tokens` and belongs to expert e. With an `order`,
     activate_back       from the gradient of h = activation(saved): that of `saved` and h itself, both times the
                         router's weight, and each slot's dot(grad, h)
 
-Where a back end `has_dgrad_kernel` for a weight, its `dgrad_through_activation` is `dgrad` and `activate_back` in one.
+Where a back end `fuses_activation_grad`, its `dgrad_through_activation` is `dgrad` and `activate_back` in one.
 """
 
 from types import ModuleType
@@ -34,7 +34,7 @@ def of_experts(backend: ModuleType, needs: list[str], grad: Tensor, saved: Tenso
     order, places, offsets, tiles = backend.sort_with_tiles(call.topk_ids, call.num_experts, call.expert_map)
 
     wants_h = "w2" in needs
-    if hasattr(backend, "has_dgrad_kernel") and backend.has_dgrad_kernel(grad, w2):
+    if hasattr(backend, "fuses_activation_grad") and backend.fuses_activation_grad(grad, w2):
         fused = backend.dgrad_through_activation
         grad_saved, h, dots = fused(grad, w2, saved, offsets, order, after, call.activation, wants_h)
     else:

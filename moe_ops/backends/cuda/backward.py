@@ -7,13 +7,17 @@ from torch import Tensor
 
 from ...contract import Activation, Weight
 from .. import triton
+from ..alignment import dense
 from ..triton import activate_back, combine, dot_rows, sort_with_tiles, sum_segments  # noqa: F401
 from ..triton.gemm_wgrad import GATHER_FIRST
-from ..triton.launch import cdiv, dense
+from ..triton.launch import cdiv
 from .extension import describe, library
 
 _LONG = 2048  # rows of an expert, from which Triton's wgrad is a little faster wherever it gathers first
 _THIN = 64  # a weight with no more rows or columns, such as an adapter, would leave most of a dgrad tile empty
+# The fused kernel spares a pass over the pre-activations, but its gather has fewer stages than Triton's. On an H100 it
+# takes 0.88 of the two kernels' time at a K of 2,048, and 1.2 at 7,168.
+_MAX_FUSED_K = 4096
 
 
 def dgrad(
@@ -25,14 +29,18 @@ def dgrad(
     order: Tensor | None = None,
     top_k: int = 1,
 ) -> Tensor:
-    if order is not None or not has_dgrad_kernel(grad, weight):
+    if order is not None or not _has_dgrad_kernel(grad, weight):
         return triton.dgrad(grad, weight, columns, offsets, tiles, order, top_k)
     out = grad.new_empty(grad.shape[0], columns)
     _launch(library().dgrad, offsets, out, grad=dense(grad), weights=weight.values)
     return out
 
 
-def has_dgrad_kernel(grad: Tensor, weight: Weight) -> bool:
+def fuses_activation_grad(grad: Tensor, weight: Weight) -> bool:
+    return grad.shape[1] <= _MAX_FUSED_K and _has_dgrad_kernel(grad, weight)
+
+
+def _has_dgrad_kernel(grad: Tensor, weight: Weight) -> bool:
     values = weight.values
     if not (weight.format.is_dense and values.dtype == grad.dtype and _suits_tma(grad)):
         return False
@@ -50,7 +58,7 @@ def dgrad_through_activation(
     activation: Activation,
     wants_h: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """`dgrad` and `activate_back` as one kernel, for a weight that `has_dgrad_kernel`."""
+    """`dgrad` and `activate_back` as one kernel, where it `fuses_activation_grad`."""
     tokens = grad.shape[0]
     pairs = saved.shape[0]
     width = weight.values.shape[2]
