@@ -5,6 +5,7 @@ one that gains most from the move and the one that loses most. A number is right
 """
 
 import argparse
+import contextlib
 import csv
 import os
 import re
@@ -67,7 +68,8 @@ def cells() -> Iterator[Cell]:
         for format in formats:
             workload = Workload(PRESETS[name], format, "cuda")
             for tokens in TOKENS:
-                yield Cell(f"{name} {format} {tokens}", workload.implementations(), workload.batches(tokens))
+                batches = workload.batches(tokens)[: 1 if tokens > 1024 else None]
+                yield Cell(f"{name} {format} {tokens}", workload.implementations(), batches)
     for shape in linear.SHAPES:
         n, k = map(int, shape.split("x"))
         calls = linear.ours(n, k, "int4")
@@ -79,28 +81,57 @@ def cells() -> Iterator[Cell]:
             yield Cell(f"layer {name} int4 {tokens}", calls, layer.inputs(name, tokens))
 
 
-def measure(target: Any, name: str, defaults: list[tuple[Cell, Any]], most_cells: int) -> Iterator[dict[str, Any]]:
-    value = getattr(target.tuned, name)
-    for power in (-1, 1):
-        for factor in FACTORS:
-            moved = type(value)(value * factor**power)
-            setattr(target.tuned, name, moved)
-            changed = [cell for cell, plans in defaults if cell.plans() != plans]
-            if changed:
-                break
-        row = {"name": name, "value": f"{value:g}", "moved_to": f"{moved:g}", "plans_changed": len(changed)}
-        times = []
-        for cell in changed[:: len(changed) // most_cells + 1]:
-            setattr(target.tuned, name, moved)
+class Move(NamedTuple):
+    name: str
+    value: float
+    moved: float
+    changed: list[Cell]  # whose plans
+
+
+@contextlib.contextmanager
+def planning_with(name: str, value: float | None = None) -> Iterator[Any]:
+    """The tuned numbers, with one of them replaced. A few count only on GPUs without the Hopper kernel."""
+    with mock.patch.dict(os.environ, {"MOE_OPS_PLAN_AS": "80"} if name in WITHOUT_HOPPER else {}):
+        cuda.describe.cache_clear()
+        tuned = cuda.describe(torch.device("cuda", 0)).tuned
+        if value is not None:
+            setattr(tuned, name, value)
+        yield tuned
+
+
+def find_moves(names: list[str], cells: list[Cell]) -> Iterator[Move]:
+    defaults = {}
+    for name in names:
+        is_portable = name in WITHOUT_HOPPER
+        tried = [cell for cell in cells if not is_portable or re.match(r"(qwen3|mixtral)\S* int4 ", cell.name)]
+        with planning_with(name) as tuned:
+            value = getattr(tuned, name)
+            if is_portable not in defaults:
+                defaults[is_portable] = {cell.name: cell.plans() for cell in tried}
+        for power in (-1, 1):
+            for factor in FACTORS:
+                moved = type(value)(value * factor**power)
+                with planning_with(name, moved):
+                    changed = [cell for cell in tried if cell.plans() != defaults[is_portable][cell.name]]
+                if changed:
+                    break
+            yield Move(name, value, moved, changed)
+
+
+def measure(move: Move, most_cells: int) -> dict[str, Any]:
+    name, value, moved, changed = move
+    row = {"name": name, "value": f"{value:g}", "moved_to": f"{moved:g}", "plans_changed": len(changed)}
+    times = []
+    for cell in changed[:: len(changed) // most_cells + 1]:
+        with planning_with(name, moved):
             after = cell.time()
-            setattr(target.tuned, name, value)
+        with planning_with(name):
             before = cell.time()
-            times.append((after / before, cell.name, before, after))
-        setattr(target.tuned, name, value)
-        for label, pick in (("best", min), ("worst", max)) if times else ():
-            _, cell_name, before, after = pick(times)
-            row |= {f"{label}_call": cell_name, f"{label}_us": f"{before:.1f}", f"{label}_moved_us": f"{after:.1f}"}
-        yield row
+        times.append((after / before, cell.name, before, after))
+    for label, pick in (("best", min), ("worst", max)) if times else ():
+        _, cell_name, before, after = pick(times)
+        row |= {f"{label}_call": cell_name, f"{label}_us": f"{before:.1f}", f"{label}_moved_us": f"{after:.1f}"}
+    return row
 
 
 @torch.inference_mode()
@@ -109,21 +140,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=_properties(_C.Heuristics))
     parser.add_argument("--cells", type=int, default=5, help="the most calls to time for each move")
     options = parser.parse_args()
-    target: Any = cuda.describe(torch.device("cuda", 0))
+    moves = list(find_moves(options.names, list(cells())))
     figures = [f"{label}_{column}" for label in ("best", "worst") for column in ("call", "us", "moved_us")]
     writer = csv.DictWriter(sys.stdout, ["name", "value", "moved_to", "plans_changed", *figures], lineterminator="\n")
     writer.writeheader()
-    everything = list(cells())
-    defaults = [(cell, cell.plans()) for cell in everything]
-    for name in options.names:
-        if name not in WITHOUT_HOPPER:
-            writer.writerows(measure(target, name, defaults, options.cells))
-    os.environ["MOE_OPS_PLAN_AS"] = "80"
-    cuda.describe.cache_clear()
-    target = cuda.describe(torch.device("cuda", 0))
-    defaults = [(cell, cell.plans()) for cell in everything if re.match(r"(qwen3|mixtral)\S* int4 ", cell.name)]
-    for name in set(options.names) & set(WITHOUT_HOPPER):
-        writer.writerows(measure(target, name, defaults, options.cells))
+    writer.writerows(measure(move, options.cells) for move in moves)
 
 
 if __name__ == "__main__":
