@@ -129,7 +129,7 @@ class MoeCall(NamedTuple):
     """The arguments of `fused_moe`."""
 
     experts: ExpertsCall  # its topk_weights and topk_ids are outputs, which the plan fills
-    router: Tensor  # [known experts, hidden]
+    router: Any  # a Tensor [known experts, hidden], or None for a back end if the picks are filled already
     router_bias: Tensor | None  # added to the logits
     selection_bias: Tensor | None  # added to the scores, for the selection only
     routing: Routing

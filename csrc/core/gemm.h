@@ -22,6 +22,22 @@ enum class RowLayout {
 // What the router's weight of a pair multiplies. On the input, it leaves the bias out.
 enum class RouterWeight { kNone, kOnInput, kOnOutput };
 
+constexpr int kLineBytes = 128;  // of L2
+
+// A line's priority in L2, from sm_80. The values are what `createpolicy.fractional` gives for the whole of an access.
+// That instruction's result would take two registers of every thread, where a kernel's parameter takes none.
+enum class Eviction : uint64_t {
+  kUnchanged = 0x10f0000000000000,  // as with no hint, where `evict_normal` is several percent slower
+  kFirst = 0x12f0000000000000,
+  kLast = 0x14f0000000000000,
+};
+
+struct Evictions {
+  Eviction weights = Eviction::kUnchanged;
+  Eviction input = Eviction::kUnchanged;
+  Eviction output = Eviction::kUnchanged;
+};
+
 // The arguments of `route`.
 struct RoutingRule {
   int top_k;

@@ -73,6 +73,8 @@ struct Config {
 constexpr int kBlockN = 256;
 constexpr int kMinBlockM = 16;
 constexpr int kMaxBlockM = 128;
+constexpr int kMaxSplitK = 8;
+constexpr int kSplitGrain = 128;  // of a split's inputs: whole K tiles in both kernels
 
 namespace sm80 {
 
@@ -84,7 +86,6 @@ struct Config {
 
   // For the code that it shares with the Hopper kernel.
   static constexpr int cluster_size = 1;
-  static constexpr bool keeps_output = false;
 };
 
 }  // namespace sm80
@@ -108,8 +109,6 @@ struct Config {
   int max_group_m;      // M tiles that visit every N tile before the next ones start
   int awaited_n_tiles;  // of the previous GEMM, under Dependency::kInputByExpert
   bool counts_tiles;    // as they are stored, for a next GEMM that has that dependency
-  bool keeps_input;     // in L2, for the other experts that gather it
-  bool keeps_output;    // in L2, for the combine
 };
 
 }  // namespace sm90

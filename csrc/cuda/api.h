@@ -73,11 +73,16 @@ struct Gemm {
   Weights w;
   GemmEpilogue epilogue;
   Dependency dependency;
+  Evictions evictions;
   DType dtype;  // of the output, and of the input unless that has scales
   int num_input_rows;
   const char* input;
   Scales input_scales;
   char* output;
+
+  // Blocks of the Ampere and Hopper kernels may split a dense GEMM's K. Each split then passes for an expert, which
+  // takes its own columns of all the input's rows. The output is float32, [splits, rows, N], for `sum_splits`.
+  int split_k = 1;
 };
 
 // The routing, as the caller gave it.
@@ -222,6 +227,7 @@ void gemv_gemm(const Gemm& gemm, const TopK& topk, const gemv::Config& config, S
 void streaming_gemm(const Gemm& gemm, const TopK& topk, const TileTable& table, const streaming::Config& config,
                     Stream stream);
 void ampere_gemm(const Gemm& gemm, const TileTable& table, const sm80::Config& config, Stream stream);
+void sum_splits(const Gemm& whole, const float* partial_sums, int split_k, Stream stream);
 void hopper_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& config, Stream stream);
 void hopper_dgrad(const Dgrad& dgrad, int num_sms, Stream stream);
 void hopper_wgrad(const Wgrad& wgrad, int num_sms, Stream stream);

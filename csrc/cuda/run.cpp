@@ -64,6 +64,7 @@ Gemm gemm_of(const GemmPlan& plan, const WeightData& w, const char* input, char*
                    .router_weight = problem.router_weight,
                    .combines = problem.combines},
       .dependency = problem.dependency,
+      .evictions = plan.evictions,
       .dtype = problem.dtype,
       .num_input_rows = plan.input.permutes ? problem.rows.count() : problem.rows.tokens,
       .input = input,
@@ -72,12 +73,35 @@ Gemm gemm_of(const GemmPlan& plan, const WeightData& w, const char* input, char*
   };
 }
 
+// A dense GEMM's splits of K as experts, which leave the row scales, the bias and the activation to `sum_splits`.
+Gemm as_splits(Gemm gemm, const GemmPlan& plan, const Context& context) {
+  Weights& w = gemm.w;
+  gemm.split_k = w.num_experts = plan.split_k;
+  w.k /= plan.split_k;
+  w.num_groups = ceil_div(w.num_groups, plan.split_k);
+  w.expert_stride = w.k * plan.problem.w.bits() / 8;
+  w.row_scales = nullptr;
+  w.bias = {};
+  gemm.epilogue = {};
+  gemm.output = context.at(plan.partial_sums);
+  return gemm;
+}
+
 // What the GEMMs of a call share.
 struct Routing {
   TileTable table;
   TopK topk;
   MaskedRows masked;
 };
+
+void launch_kernel(const GemmPlan& plan, const Gemm& gemm, const Routing& routing, Stream stream) {
+  switch (plan.kernel) {
+    case Kernel::kGemv: return gemv_gemm(gemm, routing.topk, plan.gemv, stream);
+    case Kernel::kStreaming: return streaming_gemm(gemm, routing.topk, routing.table, plan.streaming, stream);
+    case Kernel::kAmpere: return ampere_gemm(gemm, routing.table, plan.ampere, stream);
+    case Kernel::kHopper: return hopper_gemm(gemm, routing.table, plan.hopper, stream);
+  }
+}
 
 // `follows_table`: the previous kernel writes the tile table, and none of this GEMM's input.
 void launch_gemm(const GemmPlan& plan, Gemm gemm, const Routing& routing, bool follows_table, const Context& context) {
@@ -94,12 +118,9 @@ void launch_gemm(const GemmPlan& plan, Gemm gemm, const Routing& routing, bool f
     prepare({gemm.input, gemm.dtype}, gemm.w.k, gemm.w.kind, prepared, follows_table, context.stream);
     gemm.input = prepared.rows;
   }
-  switch (plan.kernel) {
-    case Kernel::kGemv: return gemv_gemm(gemm, routing.topk, plan.gemv, context.stream);
-    case Kernel::kStreaming: return streaming_gemm(gemm, routing.topk, routing.table, plan.streaming, context.stream);
-    case Kernel::kAmpere: return ampere_gemm(gemm, routing.table, plan.ampere, context.stream);
-    case Kernel::kHopper: return hopper_gemm(gemm, routing.table, plan.hopper, context.stream);
-  }
+  if (plan.split_k == 1) return launch_kernel(plan, gemm, routing, context.stream);
+  launch_kernel(plan, as_splits(gemm, plan, context), routing, context.stream);
+  sum_splits(gemm, context.at<float>(plan.partial_sums), plan.split_k, context.stream);
 }
 
 // `after_first` launches what is to run beside the first kernel.
@@ -132,13 +153,41 @@ void launch_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& argum
         .columns = down.w.n,
         .pair_to_row = routing.table.pair_to_row,
         .is_weighted = plan.combine_is_weighted,
-        .discards = plan.down.hopper.keeps_output,
+        .discards = plan.down.evictions.output == Eviction::kLast,
         .addend = arguments.addend,
         .out = arguments.out,
     };
     combine(sum, routing.topk, stream);
   }
   if (arguments.clears_padding) clear_padding(routing.masked, down.w.n, arguments.out, stream);
+}
+
+// Returns the shared expert's weight for each token, or null.
+const float* launch_router(const plan::RouterPlan& plan, const MoeArguments& arguments, const Context& context) {
+  const ExpertsArguments& experts = arguments.experts;
+  const Router router{
+      .dtype = plan.problem.dtype,
+      .tokens = experts.topk.tokens,
+      .experts = plan.problem.experts,
+      .k = plan.problem.k,
+      .x = experts.x,
+      .weight = arguments.router,
+      .gate = arguments.shared_gate,
+      .partial_logits = context.at<float>(plan.partial_logits),
+  };
+  const Selection selection{
+      .rule = plan.problem.rule,
+      .router_bias = {arguments.router_bias, plan.problem.bias_dtype},
+      .selection_bias = {arguments.selection_bias, plan.problem.selection_bias_dtype},
+      .logits_dtype = plan.problem.logits_dtype,
+      .logits = arguments.logits,
+      .weights = static_cast<float*>(const_cast<void*>(experts.topk.weights.data)),
+      .ids = const_cast<int*>(experts.topk.ids),
+      .gates = plan.problem.has_gate ? context.at<float>(plan.gates) : nullptr,
+  };
+  router_gemm(router, plan.config, context.stream);
+  select_top_k(router, selection, context.stream);
+  return selection.gates;
 }
 
 }  // namespace
@@ -176,33 +225,12 @@ void run_experts(const plan::ExpertsPlan& plan, const ExpertsArguments& argument
 
 void run_moe(const plan::MoePlan& plan, const MoeArguments& arguments, const Context& context) {
   ExpertsArguments experts = arguments.experts;
-  const Router router{
-      .dtype = plan.router.dtype,
-      .tokens = experts.topk.tokens,
-      .experts = plan.router.experts,
-      .k = plan.experts.up.problem.w.k,
-      .x = experts.x,
-      .weight = arguments.router,
-      .gate = arguments.shared_gate,
-      .partial_logits = context.at<float>(plan.partial_logits),
-  };
-  const Selection selection{
-      .rule = plan.router.rule,
-      .router_bias = {arguments.router_bias, plan.router.bias_dtype},
-      .selection_bias = {arguments.selection_bias, plan.router.selection_bias_dtype},
-      .logits_dtype = plan.router.logits_dtype,
-      .logits = arguments.logits,
-      .weights = static_cast<float*>(const_cast<void*>(experts.topk.weights.data)),
-      .ids = const_cast<int*>(experts.topk.ids),
-      .gates = plan.router.has_gate ? context.at<float>(plan.shared->gates) : nullptr,
-  };
-  router_gemm(router, plan.router_config, context.stream);
-  select_top_k(router, selection, context.stream);
+  const float* gates = plan.router ? launch_router(*plan.router, arguments, context) : arguments.gates;
   if (!plan.shared) return run_experts(plan.experts, experts, context);
 
   char* hidden = context.at(plan.shared->hidden);
   char* result = context.at(plan.shared->result);
-  experts.addend = {result, selection.gates};
+  experts.addend = {result, gates};
   run_gemm(plan.shared->up, {.x = experts.x, .w = arguments.shared_w1, .out = hidden}, context);
   // The routed experts' first kernel lets the next one start only when the shared up GEMM has ended.
   launch_experts(plan.experts, experts, context,

@@ -36,7 +36,7 @@ struct ExpertsArguments {
 };
 
 struct MoeArguments {
-  ExpertsArguments experts;  // whose ids and weights are written first
+  ExpertsArguments experts;  // whose ids and weights the router writes first
   const char* router;
   const char* router_bias;
   const char* selection_bias;
@@ -44,6 +44,7 @@ struct MoeArguments {
   WeightData shared_w2;
   const char* shared_gate;
   char* logits;
+  const float* gates;  // of the shared expert, if the caller has routed
 };
 
 void run_moe(const plan::MoePlan& plan, const MoeArguments& arguments, const Context& context);

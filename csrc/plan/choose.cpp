@@ -18,11 +18,11 @@ bool repays_hopper(const Rows& rows, const WeightSpec& first, double later_waves
   if (rows.per_expert > (waves >= 1 ? tuned.hopper_rows_if_full : tuned.hopper_rows_if_sparse)) return true;
   if (waves < tuned.hopper_min_waves || is_gemv) return false;
   // The streaming kernel would launch blocks for all the empty room.
-  if (rows.layout == RowLayout::kMasked && rows.capacity > streaming_block_m(rows, tuned)) return true;
+  if (rows.layout == RowLayout::kMasked && rows.capacity > streaming_block_m(rows, first, target)) return true;
   return (waves + later_waves) * first.bits() >= tuned.hopper_min_wave_bits;
 }
 
-// The Ampere and Hopper kernels do not split K, so a small GEMM would leave most SMs idle.
+// The Ampere and Hopper kernels take a second launch to split K, which a small GEMM does not repay.
 bool dense_fills_sms(const GemmProblem& problem, const Target& target) {
   const int tokens = problem.rows.tokens;
   const double tiles = double(ceil_div(tokens, kMinBlockM)) * ceil_div(problem.w.n, kBlockN);

@@ -63,6 +63,8 @@ struct Heuristics {
   // M tiles.
   int l2_kept_bytes = 16 << 20;
   int l2_group_bytes = 18 << 20;
+  // Up to these rows L2 evicts weights first. With more, the rows themselves fill it, and the hint costs time.
+  double l2_evicted_rows = 16;
 
   // The Ampere kernel's M tiles that visit every N tile together. A wave is then about square.
   int ampere_group_m = 8;
@@ -77,8 +79,14 @@ struct Heuristics {
   // this share of the SMs.
   int dense_streaming_tokens = 16;
   double dense_streaming_waves = 0.3;
-  // What a Hopper tile costs before its first token, counted in tokens.
-  double dense_tile_overhead = 40;
+  // It takes 8 tokens at a time while that leaves an SM no more weights to dequantise than this. Wider tiles would
+  // leave each block more input to read.
+  double dense_narrow_weights_per_sm = 260'000;
+  // Costs in the Ampere and Hopper kernels, in units of one token for 128 inputs. A tile costs this many tokens more
+  // than it has. Splitting K costs a launch, and this much for each of a tile's tokens, whose sums go through L2.
+  double dense_tile_overhead = 75;
+  double dense_split_overhead = 250;
+  double dense_split_token_cost = 12;
 
   // The whole layer.
 
@@ -87,7 +95,7 @@ struct Heuristics {
   // Past these blocks for each SM, the router's small tiles would read their operands from L2 too often.
   double router_blocks_per_sm = 4;
   // Up to these tokens a shared expert takes the streaming kernels, which run beside the routed experts' kernels.
-  int shared_streaming_tokens = 64;
+  int shared_streaming_tokens = 256;
 };
 
 }  // namespace moe::plan

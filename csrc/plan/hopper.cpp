@@ -26,6 +26,15 @@ bool repays_cluster(const GemmProblem& problem, const Heuristics& tuned) {
   return problem.rows.per_expert >= (loop == MainLoop::kBlockwise ? tuned.cluster_rows_blockwise : tuned.cluster_rows);
 }
 
+// As the main loops' kMaySplitK.
+bool may_split_k(const GemmProblem& problem) {
+  return main_loop_of(problem) == MainLoop::kDequant && problem.w.codes.kind != Kind::kFp8;
+}
+
+int64_t input_row_bytes(const GemmProblem& problem) {
+  return int64_t(problem.w.k) * (hopper_input_scaling(problem) == Scaling::kNone ? 2 : 1);
+}
+
 }  // namespace
 
 Scaling hopper_input_scaling(const GemmProblem& problem) {
@@ -36,12 +45,16 @@ Scaling hopper_input_scaling(const GemmProblem& problem) {
   return cuts_blocks || may_overflow ? Scaling::kNone : w.input_scaling;
 }
 
+int hopper_split_k(const GemmProblem& problem, const Target& target) {
+  return dense_tiling(problem, may_split_k(problem), target).split_k;
+}
+
 // An M tile of twice the largest size is divided by a cluster of two blocks.
 int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target) {
   const Heuristics& tuned = target.tuned;
   const Rows& rows = first.rows;
   if (rows.layout == RowLayout::kDense) {
-    const int block_m = dense_block_m(first, target);
+    const int block_m = dense_tiling(first, may_split_k(first), target).block_m;
     return block_m == kMaxBlockM && repays_cluster(first, tuned) ? 2 * kMaxBlockM : block_m;
   }
   if (repays_cluster(first, tuned) && repays_cluster(second, tuned)) return 2 * kMaxBlockM;
@@ -65,22 +78,25 @@ bool hopper_quantizes_output(const GemmProblem& producer, const GemmProblem& con
   return scaling == Scaling::kStatic || (scaling == Scaling::kGroup && main_loop_of(producer) == MainLoop::kBlockwise);
 }
 
-sm90::Config configure_hopper(const GemmProblem& problem, const TablePlan& table, const Target& target) {
+Eviction hopper_input_eviction(const GemmProblem& problem, const Heuristics& tuned) {
   const Rows& rows = problem.rows;
+  if (rows.layout != RowLayout::kGathered || hopper_permutes_input(problem, tuned)) return Eviction::kUnchanged;
+  const bool fits = rows.tokens * input_row_bytes(problem) <= tuned.l2_kept_bytes;
+  return rows.top_k > 1 && fits ? Eviction::kLast : Eviction::kUnchanged;
+}
+
+sm90::Config configure_hopper(const GemmProblem& problem, const TablePlan& table, const Target& target) {
   const int block_m = std::min(table.block_m, kMaxBlockM);
   const int cluster_size = table.block_m / block_m;
   const int n_tiles = ceil_div(problem.w.n, kBlockN);
   const int num_clusters = std::min<int64_t>(target.device.num_sms / cluster_size, int64_t(table.max_tiles) * n_tiles);
-  const int64_t row_bytes = int64_t(problem.w.k) * (hopper_input_scaling(problem) == Scaling::kNone ? 2 : 1);
-  const int tiles_in_l2 = target.tuned.l2_group_bytes / row_bytes / table.block_m;
-  const bool is_gathered_again = rows.layout == RowLayout::kGathered && rows.top_k > 1;
+  const int tiles_in_l2 = target.tuned.l2_group_bytes / input_row_bytes(problem) / table.block_m;
   return {
       .main_loop = main_loop_of(problem),
       .num_blocks = num_clusters * cluster_size,
       .block_m = block_m,
       .cluster_size = cluster_size,
       .max_group_m = std::max({tiles_in_l2, num_clusters / n_tiles, 1}),
-      .keeps_input = is_gathered_again && rows.tokens * row_bytes <= target.tuned.l2_kept_bytes,
   };
 }
 

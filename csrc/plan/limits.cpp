@@ -1,4 +1,5 @@
 // What the CUDA kernels need of a call. They check nothing themselves.
+#include <algorithm>
 #include <bit>
 
 #include "plan/plan.h"
@@ -9,7 +10,7 @@ namespace {
 constexpr int kSizeMultiple = 32;                       // of N and K: the packed layout's run of codes
 constexpr int64_t kMaxRowStride = 1 << 22;              // the streaming kernel steps over rows in 32 bits
 constexpr int kMaxN = 1 << 20;                          // N tiles are a grid's last axis, and are divided in float32
-constexpr int64_t kMaxInputVectors = int64_t(1) << 32;  // of 16 bytes, which the Hopper kernel's gather counts
+constexpr int64_t kMaxInputVectors = int64_t(1) << 32;  // of 16 bytes, which the tiled kernels' gathers count
 
 using std::to_string;
 
@@ -49,7 +50,7 @@ Reason size_problem(int num_experts, int first, int second, int64_t input_values
   if (first % kSizeMultiple || second % kSizeMultiple)
     return "sizes " + to_string(first) + " and " + to_string(second) + " are not both multiples of 32";
   if (num_experts > kMaxExperts) return "there are more than " + to_string(kMaxExperts) + " experts";
-  if (input_values / 8 >= kMaxInputVectors) return "the input has 64 GiB or more";
+  if (input_values / 8 >= kMaxInputVectors) return "a GEMM's input has 64 GiB or more";
   return {};
 }
 
@@ -79,7 +80,8 @@ Reason declines(Family family, const ExpertsProblem& problem, const Target& targ
   const WeightSpec& w1 = problem.w1;
   const WeightSpec& w2 = problem.w2;
   if (Reason reason = family_problem(family, problem.dtype, problem.batch_invariant, target.device)) return reason;
-  if (Reason reason = size_problem(w1.num_experts, w1.k, w2.k, int64_t(problem.rows.tokens) * w1.k)) return reason;
+  const int64_t input_values = std::max(int64_t(problem.rows.tokens) * w1.k, int64_t(problem.rows.count()) * w2.k);
+  if (Reason reason = size_problem(w1.num_experts, w1.k, w2.k, input_values)) return reason;
   if (Reason reason = weight_problem(w1)) return "w1 " + *reason;
   if (Reason reason = weight_problem(w2)) return "w2 " + *reason;
   if (family == Family::kStreaming && problem.saves) return "it cannot save what gradients need";

@@ -4,6 +4,7 @@
 //              \ shared up  /\ shared down                 /
 //
 // All are on one stream. The shared GEMMs need nothing from the kernel before them, so they run beside it.
+// A caller that has routed already gets the same without the router.
 #include "plan/kernels.h"
 
 namespace moe::plan {
@@ -25,24 +26,42 @@ Family shared_family(const GemmProblem& problem, const Target& target) {
                                                                     : choose(problem, target).family;
 }
 
-SingleGemmPlan plan_shared(GemmProblem problem, const Target& target, Workspace& workspace) {
+// With `runs_beside`, the previous kernel is one of this call's, and does not write the input.
+SingleGemmPlan plan_shared(GemmProblem problem, bool runs_beside, const Target& target, Workspace& workspace) {
   const Family family = shared_family(problem, target);
-  if (family == Family::kStreaming) problem.dependency = Dependency::kNothing;
+  if (family == Family::kStreaming && runs_beside) problem.dependency = Dependency::kNothing;
   return plan_gemm(family, problem, target, workspace);
+}
+
+Reason router_problem(const RouterProblem& router, const ExpertsProblem& experts, const Heuristics& tuned) {
+  if (experts.rows.tokens > tuned.fused_router_tokens) return "cuBLAS is the faster router for so many tokens";
+  if (router.dtype != experts.dtype) return "the router has another type than the hidden states";
+  if (router.bias_dtype == DType::kFp64 || router.selection_bias_dtype == DType::kFp64) return "a bias is float64";
+  if (router.num_columns() > router::kMaxColumns || router.rule.top_k > router::kMaxTopK ||
+      router.rule.num_groups > router::kMaxGroups)
+    return "one block cannot hold the router's experts, picks or groups";
+  return {};
+}
+
+RouterPlan plan_router(const RouterProblem& problem, size_t tokens, const Target& target, Workspace& workspace) {
+  const int num_columns = problem.num_columns();
+  const int num_splits = ceil_div(problem.k, router::kSplitK);
+  const int small_tiles = ceil_div(tokens, router::kSmallBlockM) * ceil_div(num_columns, router::kSmallBlockN);
+  return {
+      .problem = problem,
+      .config = {.has_large_tiles =
+                     small_tiles * num_splits > target.tuned.router_blocks_per_sm * target.device.num_sms},
+      .partial_logits = workspace.reserve(sizeof(float) * num_splits * tokens * num_columns),
+      .gates = workspace.reserve(sizeof(float) * tokens * problem.has_gate),
+  };
 }
 
 }  // namespace
 
 Reason declines(Family family, const MoeProblem& problem, const Target& target) {
-  const RouterProblem& router = problem.router;
   if (Reason reason = declines(family, problem.experts, target)) return reason;
-  if (problem.experts.rows.tokens > target.tuned.fused_router_tokens)
-    return "cuBLAS is the faster router for so many tokens";
-  if (router.dtype != problem.experts.dtype) return "the router has another type than the hidden states";
-  if (router.bias_dtype == DType::kFp64 || router.selection_bias_dtype == DType::kFp64) return "a bias is float64";
-  if (router.num_columns() > router::kMaxColumns || router.rule.top_k > router::kMaxTopK ||
-      router.rule.num_groups > router::kMaxGroups)
-    return "one block cannot hold the router's experts, picks or groups";
+  if (problem.router)
+    if (Reason reason = router_problem(*problem.router, problem.experts, target.tuned)) return reason;
   if (!problem.shared) return {};
   const auto [up, down] = shared_gemms(problem);
   if (shared_family(up, target) == Family::kTriton || shared_family(down, target) == Family::kTriton)
@@ -52,23 +71,15 @@ Reason declines(Family family, const MoeProblem& problem, const Target& target) 
 
 MoePlan plan_moe(Family family, const MoeProblem& problem, const Target& target, Workspace& workspace) {
   const size_t tokens = problem.experts.rows.tokens;
-  const int hidden = problem.experts.w1.k;
-  const int num_columns = problem.router.num_columns();
-  const int num_splits = ceil_div(hidden, router::kSplitK);
-  const int small_tiles = ceil_div(tokens, router::kSmallBlockM) * ceil_div(num_columns, router::kSmallBlockN);
-
-  MoePlan plan{.router = problem.router, .experts = plan_experts(family, problem.experts, target, workspace)};
-  plan.router_config.has_large_tiles =
-      small_tiles * num_splits > target.tuned.router_blocks_per_sm * target.device.num_sms;
-  plan.partial_logits = workspace.reserve(sizeof(float) * num_splits * tokens * num_columns);
+  MoePlan plan{.experts = plan_experts(family, problem.experts, target, workspace)};
+  if (problem.router) plan.router = plan_router(*problem.router, tokens, target, workspace);
   if (problem.shared) {
     const auto [up, down] = shared_gemms(problem);
     plan.shared = {
-        .up = plan_shared(up, target, workspace),
-        .down = plan_shared(down, target, workspace),
+        .up = plan_shared(up, problem.router.has_value(), target, workspace),
+        .down = plan_shared(down, true, target, workspace),
         .hidden = workspace.reserve(kValueBytes * tokens * down.w.k),
-        .result = workspace.reserve(kValueBytes * tokens * hidden),
-        .gates = workspace.reserve(sizeof(float) * tokens),
+        .result = workspace.reserve(kValueBytes * tokens * down.w.n),
     };
   }
   return plan;

@@ -1,6 +1,6 @@
 // Builds each operator from the grouped GEMM, and lays out its workspace.
 //
-//   linear           GEMM
+//   linear           GEMM, and the sum of its splits if blocks have split K
 //   grouped_mm       list the tiles, GEMM
 //   batched_experts  list the tiles, gate-up GEMM, down GEMM, clear the padding
 //   fused_experts    sort, gate-up GEMM, down GEMM, combine; the smallest calls need no sort, or no combine either
@@ -62,15 +62,24 @@ InputPlan plan_hopper_input(const GemmProblem& problem, const Heuristics& tuned,
   return input;
 }
 
+// Weights that are read once would push out all that is read again: tokens, results, tables and the kernels' code. But
+// unless a row is whole lines, two K tiles share a line, which must last until the second.
+Eviction weight_eviction(const GemmProblem& problem, const Heuristics& tuned) {
+  const bool is_read_once = problem.rows.per_expert <= tuned.l2_evicted_rows && problem.w.row_stride % kLineBytes == 0;
+  return is_read_once ? Eviction::kFirst : Eviction::kUnchanged;
+}
+
 GemmPlan configure(Kernel kernel, const GemmProblem& problem, const TablePlan& table, const Target& target,
                    Workspace& workspace) {
   GemmPlan plan{.problem = problem, .kernel = kernel};
+  plan.evictions.weights = weight_eviction(problem, target.tuned);
   switch (kernel) {
     case Kernel::kGemv: plan.gemv = configure_gemv(problem, target); break;
     case Kernel::kStreaming: plan.streaming = configure_streaming(problem, table, target); break;
     case Kernel::kAmpere: plan.ampere = configure_ampere(table, target.tuned); break;
     case Kernel::kHopper:
       plan.input = plan_hopper_input(problem, target.tuned, workspace);
+      plan.evictions.input = hopper_input_eviction(problem, target.tuned);
       plan.hopper = configure_hopper(problem, table, target);
       break;
   }
@@ -85,7 +94,14 @@ Kernel kernel_of(Family family, bool prefers_gemv) {
 // The M tile of a table that two GEMMs share.
 int block_m_of(Kernel kernel, const GemmProblem& first, const GemmProblem& second, const Target& target) {
   if (kernel == Kernel::kHopper) return hopper_block_m(first, second, target);
-  return kernel == Kernel::kAmpere ? ampere_block_m(first, target) : streaming_block_m(first.rows, target.tuned);
+  return kernel == Kernel::kAmpere ? ampere_block_m(first, target) : streaming_block_m(first.rows, first.w, target);
+}
+
+// Among blocks. The other kernels split K among a block's warps.
+int split_k_of(Kernel kernel, const GemmProblem& problem, const Target& target) {
+  if (problem.rows.layout != RowLayout::kDense) return 1;
+  if (kernel == Kernel::kHopper) return hopper_split_k(problem, target);
+  return kernel == Kernel::kAmpere ? ampere_split_k(problem, target) : 1;
 }
 
 // The layer's two GEMMs, before any kernel is chosen.
@@ -116,8 +132,8 @@ void overlap_on_hopper(ExpertsPlan& plan) {
     down.problem.router_weight = RouterWeight::kNone;
     plan.combine_is_weighted = true;
   }
-  constexpr int kLineValues = 128 / kValueBytes;  // the combine frees whole lines of L2
-  down.hopper.keeps_output = plan.has_combine && down.problem.w.n % kLineValues == 0;
+  // The combine frees whole lines of L2.
+  if (plan.has_combine && down.problem.w.n * kValueBytes % kLineBytes == 0) down.evictions.output = Eviction::kLast;
 }
 
 }  // namespace
@@ -127,8 +143,13 @@ SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target
   const bool is_gemv = rows.layout == RowLayout::kDense && rows.tokens <= target.tuned.dense_gemv_tokens;
   const Kernel kernel = kernel_of(family, is_gemv);
   const int block_m = block_m_of(kernel, problem, problem, target);
-  const TablePlan table = plan_table(table_source(rows), rows, problem.w.num_experts, block_m, workspace);
-  return {table, configure(kernel, problem, table, target, workspace)};
+  const int split_k = split_k_of(kernel, problem, target);
+  SingleGemmPlan plan{plan_table(table_source(rows), rows, problem.w.num_experts, block_m, workspace)};
+  plan.table.max_tiles *= split_k;
+  plan.gemm = configure(kernel, problem, plan.table, target, workspace);
+  plan.gemm.split_k = split_k;
+  if (split_k > 1) plan.gemm.partial_sums = workspace.reserve(sizeof(float) * split_k * rows.tokens * problem.w.n);
+  return plan;
 }
 
 ExpertsPlan plan_experts(Family family, const ExpertsProblem& problem, const Target& target, Workspace& workspace) {

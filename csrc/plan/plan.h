@@ -73,6 +73,7 @@ struct ExpertsProblem {
 
 struct RouterProblem {
   int experts;
+  int k;
   bool has_gate;  // for the shared expert
   RoutingRule rule;
   DType dtype;
@@ -90,7 +91,7 @@ struct SharedExpert {
 };
 
 struct MoeProblem {
-  RouterProblem router;
+  std::optional<RouterProblem> router;  // unless the caller has routed
   ExpertsProblem experts;
   std::optional<SharedExpert> shared;
 };
@@ -165,6 +166,9 @@ struct GemmPlan {
   GemmProblem problem;
   Kernel kernel;
   InputPlan input;
+  Evictions evictions;
+  int split_k = 1;  // among the blocks of the Ampere and Hopper kernels
+  Buffer partial_sums;
   gemv::Config gemv;  // only the kernel's own is set
   streaming::Config streaming;
   sm80::Config ampere;
@@ -193,13 +197,17 @@ struct SharedPlan {
   SingleGemmPlan down;
   Buffer hidden;
   Buffer result;
+};
+
+struct RouterPlan {
+  RouterProblem problem;
+  router::Config config;
+  Buffer partial_logits;
   Buffer gates;
 };
 
 struct MoePlan {
-  RouterProblem router;
-  router::Config router_config;
-  Buffer partial_logits;
+  std::optional<RouterPlan> router;
   ExpertsPlan experts;
   std::optional<SharedPlan> shared;
 };

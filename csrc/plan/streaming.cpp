@@ -113,9 +113,12 @@ gemv::Config configure_gemv(const GemmProblem& problem, const Target& target) {
   return {.k_per_split = tile_k * ceil_div(k_tiles, split_k)};
 }
 
-int streaming_block_m(const Rows& rows, const Heuristics& tuned) {
-  const bool is_narrow = rows.tokens <= streaming::kMmaTokens || rows.per_expert <= tuned.streaming_narrow_rows;
-  return is_narrow ? streaming::kMmaTokens : streaming::kMaxBlockM;
+int streaming_block_m(const Rows& rows, const WeightSpec& w, const Target& target) {
+  const int narrow_tiles = ceil_div(rows.tokens, streaming::kMmaTokens);
+  const double weights_per_sm = double(w.n) * w.k * narrow_tiles / target.device.num_sms;
+  const bool is_small = rows.layout == RowLayout::kDense ? weights_per_sm <= target.tuned.dense_narrow_weights_per_sm
+                                                         : rows.per_expert <= target.tuned.streaming_narrow_rows;
+  return narrow_tiles == 1 || is_small ? streaming::kMmaTokens : streaming::kMaxBlockM;
 }
 
 streaming::Config configure_streaming(const GemmProblem& problem, const TablePlan& table, const Target& target) {

@@ -62,14 +62,15 @@ void launch_experts(const Planned<plan::ExpertsPlan>& plan, py::handle call, py:
   run_experts(plan, arguments, context_of(plan, workspace, stream));
 }
 
-void launch_moe(const Planned<plan::MoePlan>& plan, py::handle call, py::handle out, py::handle logits,
+void launch_moe(const Planned<plan::MoePlan>& plan, py::handle call, py::handle out, py::handle extra,
                 uintptr_t workspace, uintptr_t stream) {
   MoeArguments arguments{
       .experts = read_arguments(plan.experts, MOE_ATTRIBUTE(call, "experts"), out),
       .router = address_of(MOE_ATTRIBUTE(call, "router")),
       .router_bias = address_of(MOE_ATTRIBUTE(call, "router_bias")),
       .selection_bias = address_of(MOE_ATTRIBUTE(call, "selection_bias")),
-      .logits = address_of(logits),
+      .logits = plan.router ? address_of(extra) : nullptr,
+      .gates = plan.router ? nullptr : address_of<float>(extra),
   };
   if (plan.shared) {
     arguments.shared_w1 = read_weight_data(MOE_ATTRIBUTE(call, "shared_w1"));

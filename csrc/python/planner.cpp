@@ -66,17 +66,23 @@ RoutingRule read_rule(py::handle routing) {
   };
 }
 
-MoeProblem read_moe(py::handle call) {
-  MoeProblem problem{.experts = read_experts(call.attr("experts"), false)};
-  problem.router = {
-      .experts = int(size_of(call.attr("router"), 0)),
+RouterProblem read_router(py::handle call) {
+  const py::object router = call.attr("router");
+  return {
+      .experts = int(size_of(router, 0)),
+      .k = int(size_of(router, 1)),
       .has_gate = !call.attr("shared_gate").is_none(),
       .rule = read_rule(call.attr("routing")),
-      .dtype = dtype_of(call.attr("router")),
+      .dtype = dtype_of(router),
       .logits_dtype = dtype_named(call.attr("logits_dtype")),
       .bias_dtype = dtype_of(call.attr("router_bias")),
       .selection_bias_dtype = dtype_of(call.attr("selection_bias")),
   };
+}
+
+MoeProblem read_moe(py::handle call) {
+  MoeProblem problem{.experts = read_experts(call.attr("experts"), false)};
+  if (!call.attr("router").is_none()) problem.router = read_router(call);
   if (call.attr("shared_w1").is_none()) return problem;
   const Activation activation = read_activation(call.attr("shared_activation"));
   const WeightSpec w1 = read_weight_spec(call.attr("shared_w1"), problem.experts.w1.k);
@@ -100,6 +106,10 @@ void bind_enums(py::module_& module) {
       .value("promoted", sm90::MainLoop::kPromoted)
       .value("blockwise", sm90::MainLoop::kBlockwise)
       .value("dequant", sm90::MainLoop::kDequant);
+  py::enum_<Eviction>(module, "Eviction")
+      .value("unchanged", Eviction::kUnchanged)
+      .value("first", Eviction::kFirst)
+      .value("last", Eviction::kLast);
   py::enum_<TableSource>(module, "TableSource")
       .value("none", TableSource::kNone)
       .value("sort", TableSource::kSort)
@@ -148,12 +158,16 @@ void bind_target(py::module_& module) {
       .MOE_TUNED(permute_min_rows)
       .MOE_TUNED(l2_kept_bytes)
       .MOE_TUNED(l2_group_bytes)
+      .MOE_TUNED(l2_evicted_rows)
       .MOE_TUNED(ampere_group_m)
       .MOE_TUNED(dense_gemv_tokens)
       .MOE_TUNED(dense_warps_per_sm)
       .MOE_TUNED(dense_streaming_tokens)
       .MOE_TUNED(dense_streaming_waves)
+      .MOE_TUNED(dense_narrow_weights_per_sm)
       .MOE_TUNED(dense_tile_overhead)
+      .MOE_TUNED(dense_split_overhead)
+      .MOE_TUNED(dense_split_token_cost)
       .MOE_TUNED(fused_router_tokens)
       .MOE_TUNED(router_blocks_per_sm)
       .MOE_TUNED(shared_streaming_tokens);
@@ -184,9 +198,11 @@ void bind_configs(py::module_& module) {
       .MOE_FIELD(sm90::Config, cluster_size)
       .MOE_FIELD(sm90::Config, max_group_m)
       .MOE_FIELD(sm90::Config, awaited_n_tiles)
-      .MOE_FIELD(sm90::Config, counts_tiles)
-      .MOE_FIELD(sm90::Config, keeps_input)
-      .MOE_FIELD(sm90::Config, keeps_output);
+      .MOE_FIELD(sm90::Config, counts_tiles);
+  py::class_<Evictions>(module, "Evictions")
+      .MOE_FIELD(Evictions, weights)
+      .MOE_FIELD(Evictions, input)
+      .MOE_FIELD(Evictions, output);
   py::class_<TablePlan>(module, "TablePlan")
       .MOE_FIELD(TablePlan, source)
       .MOE_FIELD(TablePlan, block_m)
@@ -198,6 +214,8 @@ void bind_configs(py::module_& module) {
   py::class_<GemmPlan>(module, "GemmPlan")
       .MOE_FIELD(GemmPlan, kernel)
       .MOE_FIELD(GemmPlan, input)
+      .MOE_FIELD(GemmPlan, evictions)
+      .MOE_FIELD(GemmPlan, split_k)
       .MOE_FIELD(GemmPlan, gemv)
       .MOE_FIELD(GemmPlan, streaming)
       .MOE_FIELD(GemmPlan, ampere)
@@ -251,10 +269,11 @@ PYBIND11_MODULE(_C, module) {
   py::class_<SharedPlan>(module, "SharedPlan")
       .def_property_readonly("up", [](const SharedPlan& plan) { return plan.up.gemm; })
       .def_property_readonly("down", [](const SharedPlan& plan) { return plan.down.gemm; });
+  py::class_<RouterPlan>(module, "RouterPlan").MOE_FIELD(RouterPlan, config);
   py::class_<MoeProblem>(module, "MoeProblem").def(py::init(&read_moe));
   MoeClass moe(module, "MoePlan");
   moe.MOE_FIELD(Planned<MoePlan>, workspace_bytes)
-      .MOE_FIELD(MoePlan, router_config)
+      .MOE_FIELD(MoePlan, router)
       .MOE_FIELD(MoePlan, experts)
       .MOE_FIELD(MoePlan, shared);
   bind_planning(module, plan_moe);

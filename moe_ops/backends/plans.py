@@ -111,31 +111,48 @@ def _plan_on(backend: str, call: ExpertsCall) -> Plan:
     return lambda call, out: run(route_batches(call), out)
 
 
-def _plan_layer(call: MoeCall) -> Plan:
+def _plan_layer(planned: MoeCall) -> Plan:
+    if run_fused := _plan_fused(planned):
+        return run_fused
+    is_invariant = planned.experts.batch_invariant
+    route = general_backend(planned.router.device).route
+    run_experts = _plan_after_routing(planned)
+
+    def run(call: MoeCall, out: Tensor, logits: Tensor) -> None:
+        experts = call.experts
+        dense_linear(experts.hidden_states, call.router, call.router_bias, call.logits_dtype, is_invariant, logits)
+        route(logits, call.selection_bias, call.routing, experts.topk_weights, experts.topk_ids)
+        run_experts(call, out)
+
+    return run
+
+
+def _plan_fused(call: MoeCall) -> Plan | None:
     """An invariant call is always composed, since one that needs gradients is, and the two must agree."""
     backend = load(choose(call.experts).backend)
     if hasattr(backend, "plan_moe") and not call.experts.batch_invariant and not backend.declines_moe(call):
         return backend.plan_moe(call)
-    return _compose_layer(call)
+    return None
 
 
-def _compose_layer(planned: MoeCall) -> Plan:
-    x, is_invariant = planned.experts.hidden_states, planned.experts.batch_invariant
-    route = general_backend(x.device).route
+def _plan_after_routing(planned: MoeCall) -> Plan:
+    """The routed experts and the shared one."""
+    is_invariant = planned.experts.batch_invariant
+
+    def shared_picks(call: MoeCall) -> tuple[Tensor, Tensor]:
+        return route_shared(call.experts.hidden_states, call.shared_gate, is_invariant)
+
+    if planned.shared_w1 is not None and (run_both := _plan_fused(planned._replace(router=None))):
+        return lambda call, out: run_both(call, out, None if call.shared_gate is None else shared_picks(call)[0])
     run_routed = plan_experts(planned.experts)
-    run_shared = None
-    if planned.shared_w1 is not None:
-        run_shared = plan_experts(planned.shared_call(*route_shared(x, None, is_invariant)))
+    if planned.shared_w1 is None:
+        return lambda call, out: run_routed(call.experts, out)
+    run_shared = plan_experts(planned.shared_call(*route_shared(planned.experts.hidden_states, None, is_invariant)))
 
-    def run(call: MoeCall, out: Tensor, logits: Tensor) -> None:
-        experts = call.experts
-        x = experts.hidden_states
-        dense_linear(x, call.router, call.router_bias, call.logits_dtype, is_invariant, logits)
-        route(logits, call.selection_bias, call.routing, experts.topk_weights, experts.topk_ids)
-        run_routed(experts, out)
-        if run_shared is not None:
-            shared = out.new_empty(out.shape)
-            run_shared(call.shared_call(*route_shared(x, call.shared_gate, is_invariant)), shared)
-            out += shared
+    def run(call: MoeCall, out: Tensor) -> None:
+        run_routed(call.experts, out)
+        shared = out.new_empty(out.shape)
+        run_shared(call.shared_call(*shared_picks(call)), shared)
+        out += shared
 
     return run

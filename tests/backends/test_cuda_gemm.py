@@ -58,7 +58,8 @@ def test_grouped_mm_stays_in_bounds_whatever_its_indices_hold():
 
 @pytest.mark.parametrize("format", FAST_FORMATS)
 def test_linear(format):
-    for dtype, n, k in ((BF16, 32, 32), (FP16, 288, 4128), (BF16, 9248, 1056)):
+    """The last two shapes are small enough, and even enough, for blocks to split K."""
+    for dtype, n, k in ((BF16, 32, 32), (FP16, 288, 4128), (BF16, 9248, 1056), (FP16, 288, 4096), (BF16, 800, 2688)):
         for tokens in (1, 2, 9, 33, 130, 1500):
             x, w, bias, real, tolerance = operands(format, dtype, tokens, 1, n, k)
             assert_rows_close(moe_ops.linear(x, w, bias[0]), x.double() @ real[0].T + bias, tolerance)

@@ -92,13 +92,20 @@ def test_grouped_mm_and_linear(format, tokens):
     assert_rows_close(found[1], found[0], 0.22 if "fp8" in format else TOLERANCES[BF16])
 
 
+def test_split_k(cuda_backend):
+    case = make_case(Backend("auto", "cpu"), "int4-g32+zp", tokens=70, experts=1, hidden=2048, intermediate=160)
+    expected = moe_ops.linear(case.x, case.w1)
+    got = moe_ops.linear(case.x.cuda(), case.w1.cuda(), backend=cuda_backend.name)
+    assert_rows_close(got.cpu(), expected, TOLERANCES[BF16])
+
+
 def test_route():
     logits = torch.randn(5, 60, generator=torch.Generator().manual_seed(0))
     got, expected = (moe_ops.route(t, 6, num_groups=3, top_groups=2) for t in (logits.cuda(), logits))
     torch.testing.assert_close(got, expected, check_device=False)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 37, 100])
+@pytest.mark.parametrize("tokens", [1, 5, 37, 100, 140])
 def test_whole_layer(cuda_backend, tokens):
     """The experts end inside a tile of the router, and the hidden size inside its second split."""
     cpu = Backend("torch", "cpu")

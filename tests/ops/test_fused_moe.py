@@ -61,6 +61,20 @@ def test_shared_experts(backend, shared):
         small(backend, tokens=tokens, shared=SHARED[shared], gated=index % 2).check()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("plans_as_ampere", [False, True])
+@pytest.mark.parametrize("activation", ["silu", "swigluoai", "relu2"])
+@pytest.mark.parametrize("format", ["int4-g128+zp", "nvfp4"])
+def test_a_shared_expert_whose_blocks_split_k(plans_as_ampere, activation, format, monkeypatch, request):
+    if plans_as_ampere:
+        monkeypatch.setenv("MOE_OPS_PLAN_AS", "80")
+    for forget in (moe_ops.backends.cuda.describe.cache_clear, moe_ops.dispatch.forget_plans):
+        forget()
+        request.addfinalizer(forget)
+    shared = {"intermediate": 288, "activation": activation, "bias": True}
+    small(Backend("auto", "cuda"), format, tokens=700, hidden=2048, shared=shared, gated=True).check()
+
+
 @pytest.mark.parametrize(
     "options",
     [

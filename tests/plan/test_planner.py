@@ -125,9 +125,25 @@ def test_the_plans_of_linears_fit_each_device():
                 plan = _C.plan(family, _C.GemmProblem(call), target)
                 check_gemm(plan.gemm, plan.table, target, format, n, k, tokens, 1)
                 assert plan.table.source == _C.TableSource.none
-                assert plan.table.max_tiles == math.ceil(tokens / plan.table.block_m)
+                assert plan.table.max_tiles == math.ceil(tokens / plan.table.block_m) * plan.gemm.split_k
+                assert plan.gemm.split_k == 1 or k % (128 * plan.gemm.split_k) == 0
                 kernels.add(plan.gemm.kernel.name)
     assert kernels == {"gemv", "streaming", "ampere", "hopper"}
+
+
+@pytest.mark.parametrize("device", ["H100", "A100"])
+def test_blocks_split_k_only_where_each_split_is_a_weight_of_its_own(device):
+    def split_k(format, tokens=256, **options):
+        w = weight(format, 1, 1024, 4096)
+        call = bind_linear(empty(tokens, 4096), [w.values, w.scale], weight_format=format, **options)
+        return _C.plan(families_of(target_of(device))[-1], _C.GemmProblem(call), target_of(device)).gemm.split_k
+
+    assert split_k("int4-g128") > 1
+    assert split_k("int4-g128", tokens=8192) == 1
+    assert split_k("int4-g128", batch_invariant=True) == 1
+    assert split_k("int4-g4096") == 1
+    assert split_k("fp8-b128x128") == 1
+    assert (split_k("fp8") == 1) == (device == "H100")  # whose FP8 main loop cannot
 
 
 @pytest.mark.parametrize(("inner", "loop", "cluster_size"), [(2080, "dequant", 1), (2112, "blockwise", 2)])

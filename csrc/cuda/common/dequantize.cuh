@@ -55,6 +55,12 @@ __device__ inline uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t
   return chosen;
 }
 
+// FP4 decoding is bound by the pipe for logic and shifts, and ptxas sends some left shifts there too. A factor that it
+// cannot see keeps them on the multiplier's pipe.
+static __constant__ uint32_t shift_factors[] = {1 << 0, 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5, 1 << 6, 1 << 7, 1 << 8};
+
+__device__ inline uint32_t shift_left(uint32_t word, int bits) { return bits ? word * shift_factors[bits] : word; }
+
 // Moved into T bit by bit, FP8's NaN would be the number 480. So a lane watches the codes of a row as they pass, and
 // makes one of its operands a NaN if it has seen any, which the tensor core then spreads to the row's sums.
 template <class Format>
@@ -221,9 +227,9 @@ struct Fp4 : FormatBase<T, 4, 1> {
     const int sign_shift = 12 - 4 * r;
     const int own_shift = sign_shift & kApart;
     const int shared_shift = sign_shift - own_shift;
-    const uint32_t magnitudes = shared_shift ? word << (shared_shift - kGap) : word >> kGap;
-    const uint32_t both = select_bits(word << shared_shift, magnitudes, kHalfSigns | kHalfSigns >> kApart);
-    return (both << own_shift) & (kHalfSigns | kMagnitudes);
+    const uint32_t magnitudes = shared_shift ? shift_left(word, shared_shift - kGap) : word >> kGap;
+    const uint32_t both = select_bits(shift_left(word, shared_shift), magnitudes, kHalfSigns | kHalfSigns >> kApart);
+    return shift_left(both, own_shift) & (kHalfSigns | kMagnitudes);
   }
 
   __device__ static uint32_t dequantize(uint32_t word, int r, QuantParams params, int row) {

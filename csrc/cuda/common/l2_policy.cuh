@@ -1,26 +1,23 @@
-// Eviction priorities in L2, from sm_80.
+// Accesses with an eviction priority in L2. Before sm_80 there is none.
 #pragma once
-#include <cstdint>
+#include "core/gemm.h"
+#include "cuda/common/shared_memory.cuh"
 
 namespace moe {
 
-// For accesses to rows that may be read again. Unless L2 keeps those, the weights that stream through push them out.
-struct L2Policy {
-  uint64_t policy;
+__device__ inline void copy_vector(uint32_t to, const void* from, bool is_inside, Eviction eviction) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(is_inside ? 16 : 0), "l"(uint64_t(eviction))
+               : "memory");
+#else
+  copy_vector(to, from, is_inside);
+#endif
+}
 
-  __device__ explicit L2Policy(bool is_kept) {
-    if (is_kept) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  __device__ void copy_vector(uint32_t to, const void* from, bool is_inside) const {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-                 "r"(is_inside ? 16 : 0), "l"(policy)
-                 : "memory");
-  }
-  __device__ void store(uint2* to, uint2 value) const {
-    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(value.x), "r"(value.y),
-                 "l"(policy));
-  }
-};
+__device__ inline void store_pair(uint2* to, uint2 value, Eviction eviction) {
+  asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(value.x), "r"(value.y),
+               "l"(uint64_t(eviction)));
+}
 
 }  // namespace moe

@@ -29,6 +29,16 @@ __device__ inline To bits_as(From from) {
   return reinterpret_cast<const To&>(from);
 }
 
+// Makes ptxas keep a value, where it would rather work it out again for every K tile.
+__device__ inline uint32_t settled(uint32_t value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+
+template <class Value>
+__device__ inline Value warp_sum(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 template <class T>
 __device__ inline uint32_t pack(float low, float high) {
   if constexpr (kIsBf16<T>) return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));

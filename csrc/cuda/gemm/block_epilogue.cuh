@@ -73,8 +73,8 @@ struct Epilogue {
       return row_at(matrix, row_of_token(token(n, r, c)), pitch * sizeof(Word));
     };
     Word* const first_rows[] = {address(0, 0, 0), address(0, 1, 0)};
-    auto store_word = [policy = L2Policy(params.config.keeps_output)](Word* to, Word value) {
-      if constexpr (std::is_same_v<Word, uint2>) policy.store(to, value);  // as the down GEMM's words are
+    auto store_word = [eviction = params.gemm.evictions.output](Word* to, Word value) {
+      if constexpr (std::is_same_v<Word, uint2>) store_pair(to, value, eviction);  // as the down GEMM's words are
       else *to = value;
     };
     for_each_two_quads([&](int n, int r) {
@@ -123,6 +123,13 @@ struct Epilogue {
     uint32_t* const gates = reinterpret_cast<uint32_t*>(saved);
     store(gates, 2 * num_quads, pair_of_token, [](Quad q) { return pack<T>(q.a0, q.a1); });
     store(gates + num_quads, 2 * num_quads, pair_of_token, [](Quad q) { return pack<T>(q.b0, q.b1); });
+  }
+
+  __device__ void store_partial_sums() const {
+    auto row_of_token = [&](int token) { return tile.expert * params.table.dense_rows + tile.first_row + token; };
+    // Adding 0 copies. Otherwise ptxas would try to keep a quad's accumulators in neighbouring registers, and spill.
+    auto copy = [](Quad q) { return float4{q.a0 + 0.f, q.a1 + 0.f, q.b0 + 0.f, q.b1 + 0.f}; };
+    store(reinterpret_cast<float4*>(params.gemm.output), params.gemm.w.n / 4, row_of_token, copy);
   }
 
   __device__ void apply_relu2() const {
@@ -205,6 +212,8 @@ struct Epilogue {
 
   __device__ void run() const {
     if (params.has_scale_or_bias) apply_scales_and_bias();
+    if constexpr (MainLoop::kMaySplitK)
+      if (params.gemm.split_k > 1) return store_partial_sums();
     if (params.gemm.epilogue.saved) save_preactivations();
     if (!is_gated(params.gemm)) {
       if (is_relu2(params.gemm)) apply_relu2();

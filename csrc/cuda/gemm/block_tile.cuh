@@ -37,6 +37,9 @@ __device__ inline int input_row(const Params& params, Tile tile, int token) {
   return gathers(params.gemm) ? __ldcg(params.table.row_to_token + row) : row;
 }
 
+// The column of the input at which a tile's sums start.
+__device__ inline int first_input(const Gemm& gemm, Tile tile) { return gemm.split_k > 1 ? tile.expert * gemm.w.k : 0; }
+
 // The epilogue turns an accumulator into (acc * scale * token_factors.x + bias) * token_factors.y.
 struct EpilogueParams {
   float4 scales[kQuads];
@@ -53,7 +56,12 @@ __device__ inline Tile tile_at(const Params& params, int work_index, int grain, 
   const int num_n_tiles = params.num_n_tiles;
   const int cluster_size = params.config.cluster_size;
   if (work_index / num_n_tiles >= params.table.max_tiles) return {};
-  const ExpertRows rows = rows_of_tile(params.table, work_index / num_n_tiles);
+  ExpertRows rows = rows_of_tile(params.table, work_index / num_n_tiles);
+  if (params.gemm.split_k > 1) {
+    const int tiles_per_split = params.table.max_tiles / params.gemm.split_k;
+    rows.expert = work_index / num_n_tiles / tiles_per_split;
+    rows.first_tile = rows.expert * tiles_per_split;
+  }
   const int within_expert = work_index - rows.first_tile * num_n_tiles;
   if (rows.count <= grain || (rows.count <= params.config.block_m && cluster_size == 1))
     return {rows.expert, within_expert, rows.first_row, rows.count, cluster_size};

@@ -13,11 +13,6 @@ constexpr int kThreads = 256;
 constexpr int kMaxClearBlocks = 2048;
 constexpr int kVectorsPerClearBlock = 8 * kThreads;
 
-__device__ int warp_sum(int value) {
-  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
-  return value;
-}
-
 // `rows.first_tile` and `used_tiles` arrive as each lane's part.
 __device__ void write_tiles(const TileTable& table, ExpertRows rows, int used_tiles, int num_experts) {
   rows.first_tile = warp_sum(rows.first_tile);

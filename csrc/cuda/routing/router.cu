@@ -38,9 +38,13 @@ __global__ void __launch_bounds__(32 * kWarps, 1) router_kernel(const __grid_con
     for (int n = 0; n < kExpertRows; ++n) {
       const int expert = first_expert + 8 * n + g;
       rows[n] = expert < args.experts ? args.weight + expert * row_bytes : expert < num_columns ? args.gate : nullptr;
-      // L2 stays coherent, so it may fetch the weights while the last kernel runs.
-      const int k = first_k + t * kQuadK;
-      if (rows[n] && k < args.k) prefetch_to_l2(rows[n] + sizeof(T) * k);
+    }
+    // L2 stays coherent, so it may fetch both operands while the last kernel runs.
+    if (const int k = first_k + t * kQuadK; k < args.k) {
+      for (const char* row : rows)
+        if (row) prefetch_to_l2(row + sizeof(T) * k);
+      for (int token = first_token + g; token < min(first_token + kBlockM, args.tokens) && blockIdx.x == 0; token += 8)
+        prefetch_to_l2(args.x + token * row_bytes + sizeof(T) * k);
     }
     pdl_wait();
     pdl_launch_dependents();

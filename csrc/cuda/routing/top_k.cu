@@ -18,11 +18,8 @@ struct Shared {
   int num_candidates;
   float picked[kMaxTopK];  // by rank: the score, or its logarithm if it is to be renormalised
   float2 warp_softmax[32];
-  struct Group {
-    unsigned best;
-    unsigned second;
-    int num_best;
-  } groups[kMaxGroups];
+  unsigned keys[kMaxColumns];
+  float group_scores[kMaxGroups];
 };
 
 __device__ float finite(float value) {
@@ -50,21 +47,16 @@ __device__ void write(void* floats, DType dtype, size_t index, float value) {
 
 __device__ float sigmoid(float value) { return 1.f / (1.f + expf(-value)); }
 
-__device__ float warp_max(float value) {
+__device__ unsigned warp_max(unsigned key) {
 #if __CUDA_ARCH__ >= 800
-  return value_of(__reduce_max_sync(kAllLanes, key_of(value)));
+  return __reduce_max_sync(kAllLanes, key);
 #else
-  for (int distance = 1; distance < 32; distance *= 2)
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
+  for (int distance = 1; distance < 32; distance *= 2) key = max(key, __shfl_xor_sync(kAllLanes, key, distance));
+  return key;
 #endif
 }
 
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
-  return value;
-}
+__device__ float warp_max(float value) { return value_of(warp_max(key_of(value))); }
 
 __device__ float block_softmax(Shared& shared, float logit, bool is_expert) {
   const int lane = threadIdx.x % 32;
@@ -77,30 +69,37 @@ __device__ float block_softmax(Shared& shared, float logit, bool is_expert) {
   return expf(logit - largest) / warp_sum(part.y * expf(part.x - largest));
 }
 
-// A group counts as its best key, or with a selection bias as the sum of its best two.
-__device__ bool is_in_best_groups(Shared& shared, const Selection& args, int experts, unsigned key) {
-  const int group_size = experts / args.rule.num_groups;
-  const int own_group = min(int(threadIdx.x), experts - 1) / group_size;
-  const bool counts_two = args.selection_bias.data && group_size > 1;
-  Shared::Group& own = shared.groups[own_group];
-  atomicMax(&own.best, key);
+// A group counts as its best key, or with a selection bias as the sum of its best two. A warp scores a group.
+__device__ bool is_in_best_groups(Shared& shared, const Selection& args, int group_size, int own_group, unsigned key) {
+  static_assert(kMaxGroups == 32, "a lane ranks a group");
+  const int lane = threadIdx.x % 32;
+  shared.keys[threadIdx.x] = key;
   __syncthreads();
-  if (counts_two) {
-    if (key == own.best) atomicAdd(&own.num_best, 1);
-    else atomicMax(&own.second, key);
-    __syncthreads();
+#pragma unroll 1
+  for (int group = threadIdx.x / 32; group < args.rule.num_groups; group += blockDim.x / 32) {
+    unsigned best = kIneligible;
+    unsigned second = kIneligible;
+#pragma unroll 1
+    for (int i = lane; i < group_size; i += 32) {
+      const unsigned member = shared.keys[group * group_size + i];
+      second = max(second, min(best, member));
+      best = max(best, member);
+    }
+    const unsigned group_best = warp_max(best);
+    const bool holds_best = lane == __ffs(__ballot_sync(kAllLanes, best == group_best)) - 1;
+    const unsigned group_second = warp_max(holds_best ? second : best);
+    const bool counts_two = args.selection_bias.data && group_size > 1;
+    if (lane == 0) shared.group_scores[group] = value_of(group_best) + (counts_two ? value_of(group_second) : 0.f);
   }
-  auto score_of = [&](const Shared::Group& group) {
-    return value_of(group.best) + (counts_two ? value_of(group.num_best > 1 ? group.best : group.second) : 0.f);
-  };
-  const float own_score = score_of(own);
+  __syncthreads();
+  const float score = shared.group_scores[min(lane, args.rule.num_groups - 1)];
   int rank = 0;
-#pragma unroll 8
+#pragma unroll 4
   for (int group = 0; group < args.rule.num_groups; ++group) {
-    const float score = score_of(shared.groups[group]);
-    rank += score > own_score || (score == own_score && group < own_group);
+    const float other = shared.group_scores[group];
+    rank += other > score || (other == score && group < lane);
   }
-  return rank < args.rule.top_groups;
+  return __shfl_sync(kAllLanes, rank, own_group) < args.rule.top_groups;
 }
 
 // The thread's place among the experts if that is below `top_k`, and otherwise at least `top_k`.
@@ -121,68 +120,90 @@ __device__ int rank_of(Shared& shared, unsigned key, int top_k) {
   return rank;
 }
 
-__global__ void __launch_bounds__(kMaxColumns)
-    top_k_kernel(const __grid_constant__ Router router, const __grid_constant__ Selection args) {
-  __shared__ Shared shared;
-  pdl_launch_dependents();
-  const RoutingRule& rule = args.rule;
-  const int token = blockIdx.x;
-  const int column = threadIdx.x;
-  const int num_columns = router.num_columns();
-  const bool is_expert = column < router.experts;
-  if (column < 32) shared.lane_best[column] = kIneligible;
-  if (column < rule.num_groups) shared.groups[column] = {};
-  if (column == 0) shared.num_candidates = 0;
-  // The router's GEMM has waited for whatever wrote the call's arguments.
-  const float router_bias = is_expert && args.router_bias.data ? read(args.router_bias, column) : 0.f;
-  const float selection_bias = is_expert && args.selection_bias.data ? read(args.selection_bias, column) : 0.f;
-  __syncthreads();
-  pdl_wait();
+// What a thread knows of its column before the router's GEMM has ended.
+struct Column {
+  int index;
+  bool is_expert;
+  int group_size;
+  int group;
+  float router_bias;
+  float selection_bias;
+};
 
+__device__ float sum_partial_logits(const Router& router, int num_splits) {
   constexpr int kLoadsInFlight = 8;
-  const int num_splits = column < num_columns ? ceil_div(router.k, kSplitK) : 0;
-  const float* partial = router.partial_logits + size_t(token) * num_columns + column;
-  const size_t split_stride = size_t(router.tokens) * num_columns;
+  const float* partial = router.partial_logits + size_t(blockIdx.x) * router.num_columns() + threadIdx.x;
+  const size_t split_stride = size_t(router.tokens) * router.num_columns();
   float sum = 0.f;
-  for (int first = 0; first < num_splits; first += kLoadsInFlight) {
+  int first = 0;
+#pragma unroll 1
+  do {
     float parts[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i)
       parts[i] = first + i < num_splits ? __ldcg(partial + (first + i) * split_stride) : 0.f;
 #pragma unroll
     for (float part : parts) sum += part;
-  }
-  if (column == router.experts && router.gate) args.gates[token] = sigmoid(finite(round_to(router.dtype, sum)));
+    first += kLoadsInFlight;
+  } while (first < num_splits);
+  return sum;
+}
+
+__device__ void pick_experts(Shared& shared, const Router& router, const Selection& args, const Column& column,
+                             float sum) {
+  const RoutingRule& rule = args.rule;
+  const int token = blockIdx.x;
+  if (column.index == router.experts && router.gate) args.gates[token] = sigmoid(finite(round_to(router.dtype, sum)));
   // Rounded as the model's own router does it, or near ties would pick other experts.
-  sum += round_to(args.logits_dtype, router_bias);
-  if (is_expert) write(args.logits, args.logits_dtype, size_t(token) * router.experts + column, sum);
+  sum += round_to(args.logits_dtype, column.router_bias);
+  if (column.is_expert) write(args.logits, args.logits_dtype, size_t(token) * router.experts + column.index, sum);
   const float logit = finite(round_to(args.logits_dtype, sum));
 
   // Logits order experts as scores do, and still differ where scores have saturated.
   float score = 0.f;
   if (args.selection_bias.data || !rule.renormalize)
-    score = rule.is_softmax ? block_softmax(shared, logit, is_expert) : sigmoid(logit);
-  unsigned key = is_expert ? key_of(args.selection_bias.data ? finite(score + selection_bias) : logit) : kIneligible;
-  if (rule.top_groups < rule.num_groups && !is_in_best_groups(shared, args, router.experts, key)) key = kIneligible;
+    score = rule.is_softmax ? block_softmax(shared, logit, column.is_expert) : sigmoid(logit);
+  unsigned key = key_of(args.selection_bias.data ? finite(score + column.selection_bias) : logit);
+  if (!column.is_expert) key = kIneligible;
+  if (rule.top_groups < rule.num_groups && !is_in_best_groups(shared, args, column.group_size, column.group, key))
+    key = kIneligible;
 
   const int rank = rank_of(shared, key, rule.top_k);
   if (rank < rule.top_k) {
-    args.ids[token * rule.top_k + rank] = column;
+    args.ids[token * rule.top_k + rank] = column.index;
     // Renormalising goes through logarithms, so that scores that underflow keep their proportions.
     if (!rule.renormalize) shared.picked[rank] = score;
     else shared.picked[rank] = rule.is_softmax ? logit : fminf(logit, 0.f) - log1pf(expf(-fabsf(logit)));
   }
   __syncthreads();
   static_assert(kMaxTopK == 32, "one warp holds the picks");
-  if (column >= 32) return;
-  const bool is_pick = column < rule.top_k;
-  float weight = is_pick ? shared.picked[column] : -kLargest;
+  if (column.index >= 32) return;
+  const bool is_pick = column.index < rule.top_k;
+  float weight = is_pick ? shared.picked[column.index] : -kLargest;
   if (rule.renormalize) {
     const float largest = warp_max(weight);
     weight = is_pick ? expf(weight - largest) : 0.f;
     weight /= warp_sum(weight);
   }
-  if (is_pick) args.weights[token * rule.top_k + column] = weight * rule.scale;
+  if (is_pick) args.weights[token * rule.top_k + column.index] = weight * rule.scale;
+}
+
+__global__ void __launch_bounds__(kMaxColumns)
+    top_k_kernel(const __grid_constant__ Router router, const __grid_constant__ Selection args) {
+  __shared__ Shared shared;
+  pdl_launch_dependents();
+  Column column{.index = int(threadIdx.x), .is_expert = threadIdx.x < router.experts};
+  column.group_size = router.experts / args.rule.num_groups;
+  column.group = min(column.index, router.experts - 1) / column.group_size;
+  // The router's GEMM has waited for whatever wrote the call's arguments.
+  if (column.is_expert && args.router_bias.data) column.router_bias = read(args.router_bias, column.index);
+  if (column.is_expert && args.selection_bias.data) column.selection_bias = read(args.selection_bias, column.index);
+  const int num_splits = column.index < router.num_columns() ? ceil_div(router.k, kSplitK) : 0;
+  if (column.index < 32) shared.lane_best[column.index] = kIneligible;
+  if (column.index == 0) shared.num_candidates = 0;
+  __syncthreads();
+  pdl_wait();
+  pick_experts(shared, router, args, column, sum_partial_logits(router, num_splits));
 }
 
 }  // namespace

@@ -65,6 +65,8 @@ def declines_gemm(call: GemmCall) -> str | None:
 
 
 def declines_moe(call: MoeCall) -> str | None:
+    if call.router is None:
+        return "it does its own routing"
     matrices = call.router, call.shared_gate
     if any(matrix is not None and matrix.dtype == torch.float64 for matrix in matrices):
         return "the router is in float64"

@@ -45,7 +45,7 @@ class Family:
         return self._declines(call.x.device, "GemmProblem", call)
 
     def declines_moe(self, call: MoeCall) -> str | None:
-        return self._declines(call.router.device, "MoeProblem", call)
+        return self._declines(call.experts.hidden_states.device, "MoeProblem", call)
 
     def plan_experts(self, call: ExpertsCall) -> Plan:
         return self._plan(call.hidden_states.device, "ExpertsProblem", call, launch.readable_experts)
@@ -54,7 +54,7 @@ class Family:
         return self._plan(call.x.device, "GemmProblem", call, launch.readable_gemm)
 
     def plan_moe(self, call: MoeCall) -> Plan:
-        return self._plan(call.router.device, "MoeProblem", call, launch.readable_moe)
+        return self._plan(call.experts.hidden_states.device, "MoeProblem", call, launch.readable_moe)
 
     def _family(self) -> Any:
         return library().Family.__members__[self.name]

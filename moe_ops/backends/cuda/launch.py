@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from ...contract import ExpertsCall, GemmCall, MoeCall
+from ..alignment import dense, is_dense
 
 Plan = Callable[..., None]
 Converter = Callable[[Any], Any]
 Record = TypeVar("Record", ExpertsCall, GemmCall, MoeCall)
 
-_ALIGNMENT = 16  # in bytes, of the rows that kernels read and write in vectors
-
 
 def bind(plan: Any, device: int, make_readable: Converter | None) -> Plan:
-    """Gives run(call, out, extra), where `extra` takes the pre-activations of experts, or a layer's logits."""
+    """Gives run(call, out, extra), where `extra` takes the pre-activations of experts, or a layer's logits or gates."""
     launch = plan.run
     workspace_bytes = plan.workspace_bytes
     current_device = torch._C._cuda_getDevice
@@ -28,7 +27,7 @@ def bind(plan: Any, device: int, make_readable: Converter | None) -> Plan:
         if current_device() != device:
             with torch.cuda.device(device):
                 return run(call, out, extra)
-        if not _is_dense(out):
+        if not is_dense(out):
             dense_out = out.new_empty(out.shape)
             run(call, dense_out, extra)
             out.copy_(dense_out)
@@ -51,7 +50,7 @@ def bind(plan: Any, device: int, make_readable: Converter | None) -> Plan:
 
 
 def readable_experts(call: ExpertsCall) -> ExpertsCall:
-    x = _dense(call.hidden_states)
+    x = dense(call.hidden_states)
     if call.batches is not None:
         counts = call.batches.counts.contiguous()
         batches = call.batches if counts is call.batches.counts else call.batches._replace(counts=counts)
@@ -70,31 +69,23 @@ def readable_experts(call: ExpertsCall) -> ExpertsCall:
 
 
 def readable_gemm(call: GemmCall) -> GemmCall:
-    return _replace(call, x=_dense(call.x), offsets=_contiguous(call.offsets), order=_contiguous(call.order))
+    return _replace(call, x=dense(call.x), offsets=_contiguous(call.offsets), order=_contiguous(call.order))
 
 
 def readable_moe(call: MoeCall) -> MoeCall:
     return _replace(
         call,
         experts=readable_experts(call.experts),
-        router=_dense(call.router),
+        router=dense(call.router),
         router_bias=_contiguous(call.router_bias),
         selection_bias=_contiguous(call.selection_bias),
-        shared_gate=None if call.shared_gate is None else _dense(call.shared_gate),
+        shared_gate=dense(call.shared_gate),
     )
 
 
 def _replace(record: Record, **fields: Any) -> Record:
     changed = {name: value for name, value in fields.items() if value is not getattr(record, name)}
     return record._replace(**changed) if changed else record
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

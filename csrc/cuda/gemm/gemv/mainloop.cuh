@@ -13,12 +13,12 @@
 
 namespace moe::gemv {
 
-// Not through the read-only path: ptxas would move such a load below the wait for the previous kernel.
+// Caches evict it first. Not through the read-only path: ptxas would move such a load below the wait for the previous
+// kernel.
 __device__ inline void load_chunk(uint32_t (&words)[4], const char* from, bool is_inside) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-      : "l"(from), "r"(int(is_inside)));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(from), "r"(int(is_inside)));
 }
 
 template <class Format, int kUnits>

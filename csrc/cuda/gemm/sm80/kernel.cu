@@ -58,25 +58,41 @@ __global__ void __launch_bounds__(32 * kWarps, 1) ampere_kernel(const __grid_con
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const Loop loop(params, tile, warp);
   const EpilogueValues epilogue_values(params, tile);
-  const uint32_t first_stage = address_of(memory);
+  const uint32_t first_stage = __shfl_sync(kAllLanes, address_of(memory), 0);
   auto next_of = [&](uint32_t stage) {
     return stage == first_stage + (Loop::kStages - 1) * Loop::kStageBytes ? first_stage : stage + Loop::kStageBytes;
   };
-
-  // The first turns only load. A turn refills the stage that the one before it has multiplied.
-  float acc[2][64] = {};
   uint32_t refilled = first_stage;
-#pragma unroll 1
-  for (int k_tile = 1 - Loop::kStages; k_tile < params.num_k_tiles; ++k_tile) {
-    if (k_tile >= 0) {
-      wait_for_copies<Loop::kStages - 2>();
-      __syncthreads();
-    }
-    const int next_k_tile = k_tile + Loop::kStages - 1;
-    if (next_k_tile < params.num_k_tiles) loop.load(refilled, next_k_tile);
+  auto refill = [&](int k_tile) {
+    if (k_tile < params.num_k_tiles) loop.load(refilled, k_tile);
     commit_copies();
-    refilled = next_of(refilled);
-    if (k_tile >= 0 && loop.has_rows) loop.multiply(refilled, acc);
+  };
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < Loop::kStages - 1; ++k_tile) {
+    refill(k_tile);
+    refilled += Loop::kStageBytes;
+  }
+
+  // Two warps share each tensor core, and in step they would both leave it idle while they dequantise. A warp's
+  // weights are its own, so one of the two dequantises before the block's barrier and the other after it.
+  const bool is_early = warp < kWarps / 2 && loop.has_rows;
+  float acc[2][64] = {};
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < params.num_k_tiles; ++k_tile) {
+    auto meet_and_refill = [&] {
+      named_barrier_sync<32 * kWarps>(1);
+      refill(k_tile + Loop::kStages - 1);
+    };
+    const uint32_t stage = next_of(refilled);
+    wait_for_copies<Loop::kStages - 2>();
+    __syncwarp();
+    if (!is_early) meet_and_refill();
+    if (loop.has_rows) {
+      const typename Loop::Operands operands = loop.dequantize(stage);
+      if (is_early) meet_and_refill();
+      loop.multiply(stage, operands, acc);
+    }
+    refilled = stage;
   }
 
   // Slower warps may still read the last turn's stage, but no other.

@@ -168,8 +168,7 @@ class ActivationGradEpilogue {
       for (int i = 0; i < kBatch; ++i) dots[i] = process_row(staging, first_index + i, batch[i], differentiate);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) dots[i] += __shfl_xor_sync(kAllLanes, dots[i], distance);
+        dots[i] = warp_sum(dots[i]);
         if (lane_ == first_index + i) own_dot = dots[i];
       }
     }

@@ -65,6 +65,7 @@ void launch_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& c
   // The tile scheduler relies on the handshake with which a cluster's blocks share their weights.
   if (config.cluster_size > 1 && !MainLoop::kMayCluster)
     throw std::logic_error("this main loop cannot run in clusters");
+  if (gemm.split_k > 1 && !MainLoop::kMaySplitK) throw std::logic_error("this main loop cannot split K");
   const auto kernel = gemm_kernel<MainLoop>;
   // This also makes the device's context current, which a tensor map needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
@@ -80,9 +81,9 @@ void launch_gemm(const Gemm& gemm, const TileTable& table, const sm90::Config& c
   params.input_vectors = input_row_bytes / 16;
   if (!gathers(gemm)) {
     params.box_tokens = std::min(config.block_m, kBoxTokens);
-    params.inputs =
-        make_tensor_map<2>(gemm.input, 1, {input_row_bytes, cuuint64_t(gemm.num_input_rows)}, {input_row_bytes},
-                           {kPanelBytes, cuuint32_t(params.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
+    const cuuint64_t pitch = input_row_bytes * gemm.split_k;
+    params.inputs = make_tensor_map<2>(gemm.input, 1, {pitch, cuuint64_t(gemm.num_input_rows)}, {pitch},
+                                       {kPanelBytes, cuuint32_t(params.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B);
   }
   lay_out_stages<MainLoop>(params);
   const int shared_bytes = sizeof(SharedHeader) + params.num_stages * params.stage_bytes;

@@ -38,6 +38,7 @@ __device__ inline void load_weights(const Params& params) {
   const int bytes = 2 * kBoxBytes + bytes_per_group * params.groups_per_k_tile * kBlockN;
   const int rank = cluster_rank(params);
   const bool multicasts = MainLoop::kMayCluster && params.config.cluster_size > 1;
+  const Eviction eviction = gemm.evictions.weights;
   PipelineState pipe{params};
   for_each_tile([&](Tile tile, QueueState) {
     for (int k_tile = 0; k_tile < params.num_k_tiles; ++k_tile) {
@@ -53,13 +54,14 @@ __device__ inline void load_weights(const Params& params) {
         for (int pair = 0; pair < 2; ++pair) {
           const WeightBox box(gemm, tile.expert, tile.n_tile, pair, k_tile * MainLoop::kRowBytes);
           if (!multicasts || pair == rank)
-            tma_load(pipe.data() + pair * kBoxBytes, params.values, pipe.full(), box.corner, multicasts);
+            tma_load(pipe.data() + pair * kBoxBytes, params.values, pipe.full(), box.corner, multicasts, eviction);
         }
         const int first_row = tile.n_tile * kBlockN >> has_halves(gemm);
         const int first_group = k_tile * MainLoop::kBlockK >> gemm.w.group_shift;
         const int corner[] = {first_row, 0, first_group, tile.expert};
-        if (has_scales) tma_load(pipe.data() + params.scales_offset, params.scales, pipe.full(), corner);
-        if (has_zeros) tma_load(pipe.data() + params.zeros_offset, params.zeros, pipe.full(), corner);
+        if (has_scales)
+          tma_load(pipe.data() + params.scales_offset, params.scales, pipe.full(), corner, false, eviction);
+        if (has_zeros) tma_load(pipe.data() + params.zeros_offset, params.zeros, pipe.full(), corner, false, eviction);
       }
       pipe.advance();
       __syncwarp();
@@ -81,9 +83,8 @@ struct GatheredTokens {
   const unsigned row = threadIdx.x % kGatherThreads / 8;
   const unsigned column = threadIdx.x % 8;
   unsigned sources[kRowsEach] = {};  // in vectors of 16 bytes
-  const L2Policy policy;
 
-  __device__ GatheredTokens(const Params& params, Tile tile) : policy(params.config.keeps_input) {
+  __device__ GatheredTokens(const Params& params, Tile tile) {
 #pragma unroll
     for (int i = 0; i < kRowsEach; ++i)
       if (i * kRowsAtOnce < tile.count) sources[i] = input_row(params, tile, row + i * kRowsAtOnce);
@@ -100,7 +101,7 @@ struct GatheredTokens {
       const int i = j / MainLoop::kPanels;
       const int panel = j % MainLoop::kPanels;
       const uint32_t to = panels[panel] + (kFirst + i) * kRowsAtOnce * kPanelBytes + (j ? 0 : after_forming(from));
-      policy.copy_vector(to, from[i] + 8 * panel, vector + 8 * panel < params.input_vectors);
+      copy_vector(to, from[i] + 8 * panel, vector + 8 * panel < params.input_vectors, params.gemm.evictions.input);
     }
   }
 
@@ -127,12 +128,14 @@ struct ContiguousTokens {
   __device__ void load(const PipelineState& pipe, Tile tile, unsigned vector) const {
     const Params& params = pipe.params;
     if (is_first_warp && elect_one()) {
+      const int first_byte = 16 * vector + (MainLoop::kMaySplitK ? 2 * first_input(params.gemm, tile) : 0);
 #pragma unroll 1
       for (int token = 0; token < tile.count; token += params.box_tokens) {
         pipe.full().expect_tx(MainLoop::kPanels * params.box_tokens * kPanelBytes);
         for (int panel = 0; panel < MainLoop::kPanels; ++panel) {
-          const int corner[] = {int(16 * vector) + panel * kPanelBytes, tile.first_row + token};
-          tma_load(MainLoop::panel(pipe, panel) + token * kPanelBytes, params.inputs, pipe.full(), corner);
+          const int corner[] = {first_byte + panel * kPanelBytes, tile.first_row + token};
+          tma_load(MainLoop::panel(pipe, panel) + token * kPanelBytes, params.inputs, pipe.full(), corner, false,
+                   params.gemm.evictions.input);
         }
       }
     }

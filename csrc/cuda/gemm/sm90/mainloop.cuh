@@ -45,6 +45,7 @@ struct MainLoopBase {
   static constexpr bool kHasTokenScales = false;   // they have one for all of K, which the epilogue applies
   static constexpr bool kEachLaneReleases = true;  // a stage, as racecheck needs where lanes read it themselves
   static constexpr bool kMayCluster = true;
+  static constexpr bool kMaySplitK = false;
   static constexpr float kSumScale = 1.f;
 
   __device__ static char* panel(const PipelineState& pipe, int index) {

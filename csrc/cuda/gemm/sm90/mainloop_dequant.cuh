@@ -20,6 +20,7 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
   static constexpr bool kMayCluster = false;
+  static constexpr bool kMaySplitK = !kHasBlocks;
   static constexpr int kScaleBytes = WeightReader<Format>::kScaleBytes;
   static constexpr int kMinWidth = Format::kBits == 4 ? 8 : 16;
   static constexpr float kSumScale = Format::kSumScale;

@@ -2,6 +2,7 @@
 #pragma once
 #include <cuda.h>
 
+#include "cuda/common/l2_policy.cuh"
 #include "cuda/common/shared_memory.cuh"
 
 namespace moe {
@@ -74,32 +75,31 @@ __device__ inline void store_remote(int rank, int& to, int value, Barrier& done)
 // With `multicast`, the box also lands at the same address in the other block of a cluster of two.
 template <int kRank>
 __device__ inline void tma_load(const char* to, const CUtensorMap& map, Barrier& done, const int (&corner)[kRank],
-                                bool multicast = false) {
-#define MOE_COPY(RANK, OPERANDS, ...)                                                                       \
-  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" OPERANDS \
-               ";" ::"r"(address_of(to)),                                                                   \
-               "l"(&map), "r"(address_of(&done)), "r"(corner[0]), "r"(corner[1]), ##__VA_ARGS__             \
+                                bool multicast = false, Eviction eviction = Eviction::kUnchanged) {
+#define MOE_COPY(RANK, FORM, REST, MASK, ...)                                                             \
+  asm volatile("cp.async.bulk.tensor." #RANK "d.shared::cluster.global.mbarrier::complete_tx::bytes" FORM \
+               ".L2::cache_hint [%0], [%1, {%4, %5" REST "}], [%2]" MASK ", %3;" ::"r"(address_of(to)),   \
+               "l"(&map), "r"(address_of(&done)), "l"(uint64_t(eviction)), "r"(corner[0]),                \
+               "r"(corner[1]), ##__VA_ARGS__                                                              \
                : "memory")
-#define MOE_COPY_BOX(RANK, REST, ...)                                                                     \
-  if constexpr (kRank == RANK) {                                                                          \
-    if (!multicast) MOE_COPY(#RANK "d", " [%0], [%1, {%3, %4" REST "}], [%2]", ##__VA_ARGS__);            \
-    else MOE_COPY(#RANK "d", ".multicast::cluster [%0], [%1, {%3, %4" REST "}], [%2], 3", ##__VA_ARGS__); \
+#define MOE_COPY_BOX(RANK, REST, ...)                                       \
+  if constexpr (kRank == RANK) {                                            \
+    if (!multicast) MOE_COPY(RANK, "", REST, "", ##__VA_ARGS__);            \
+    else MOE_COPY(RANK, ".multicast::cluster", REST, ", 3", ##__VA_ARGS__); \
   }
   MOE_COPY_BOX(2, "")
-  MOE_COPY_BOX(3, ", %5", "r"(corner[2]))
-  MOE_COPY_BOX(4, ", %5, %6", "r"(corner[2]), "r"(corner[3]))
-  MOE_COPY_BOX(5, ", %5, %6, %7", "r"(corner[2]), "r"(corner[3]), "r"(corner[4]))
+  MOE_COPY_BOX(3, ", %6", "r"(corner[2]))
+  MOE_COPY_BOX(4, ", %6, %7", "r"(corner[2]), "r"(corner[3]))
+  MOE_COPY_BOX(5, ", %6, %7, %8", "r"(corner[2]), "r"(corner[3]), "r"(corner[4]))
 #undef MOE_COPY_BOX
 #undef MOE_COPY
 }
 
 // What lies past the tensor is left out. L2 evicts the rest first.
 __device__ inline void tma_store(const CUtensorMap& map, const int (&corner)[3], const char* from) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
-      "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(address_of(from)), "l"(policy)
+      "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(address_of(from)), "l"(uint64_t(Eviction::kFirst))
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }

@@ -9,6 +9,7 @@
 // ones. More stages leave room for fewer warps, and are slower.
 #pragma once
 #include "cuda/common/dequantize.cuh"
+#include "cuda/common/l2_policy.cuh"
 #include "cuda/common/mma.cuh"
 #include "scheduler.cuh"
 
@@ -94,7 +95,8 @@ struct MainLoop {
       const char* from = values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        copy_vector(((stage + write_offset) ^ (i / 2 * 16)) + i * kTileBytes, from, k < k_end);
+        const uint32_t to = ((stage + write_offset) ^ (i / 2 * 16)) + i * kTileBytes;
+        copy_vector(to, from, k < k_end, params.gemm.evictions.weights);
         from += params.gemm.w.row_stride;
       }
       if constexpr (kGroups > 0) refill_quant();

@@ -39,9 +39,6 @@ struct Params {
   bool has_zeros;
 };
 
-// Makes ptxas keep a value, where it would rather work it out again for every K tile.
-__device__ inline uint32_t settled(uint32_t value) { return __shfl_sync(kAllLanes, value, lane_id()); }
-
 // A block's rows. The fields after the count are those of the row that the lane stands for.
 struct MTile {
   int expert;
