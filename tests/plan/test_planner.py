@@ -146,6 +146,16 @@ def test_blocks_split_k_only_where_each_split_is_a_weight_of_its_own(device):
     assert (split_k("fp8") == 1) == (device == "H100")  # whose FP8 main loop cannot
 
 
+def test_l2_evicts_first_only_weights_that_are_read_once():
+    def eviction(hidden, tokens):
+        plan = _C.plan(HOPPER, layer("int4-g32", 32, hidden, 256)(tokens, 4), target_of("H100"))
+        return plan.up.evictions.weights.name
+
+    assert eviction(hidden=2048, tokens=64) == "first"
+    assert eviction(hidden=2048, tokens=4096) == "unchanged"
+    assert eviction(hidden=2880, tokens=64) == "unchanged"  # two K tiles share a line
+
+
 @pytest.mark.parametrize(("inner", "loop", "cluster_size"), [(2080, "dequant", 1), (2112, "blockwise", 2)])
 def test_block_fp8_runs_in_clusters_only_with_a_main_loop_that_shares(inner, loop, cluster_size):
     plan = _C.plan(HOPPER, layer("fp8-b128x128-group", 20, 256, inner)(32_000, 1), target_of("H100"))

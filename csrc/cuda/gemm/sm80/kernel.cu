@@ -4,8 +4,8 @@
 //
 //              up to 128 tokens
 //            +------------------+
-//    32 rows |      warp 0      |     A block takes one tile of 256 weight rows, and all of K, so a token's bits do not
-//            +------------------+     depend on the batch. All its threads copy the tokens, which all its warps read.
+//    32 rows |      warp 0      |     A block takes one tile of 256 weight rows, and all of K or one split of a dense
+//            +------------------+     GEMM's. All its threads copy the tokens, which all its warps read.
 //            |       ...        |     Each warp copies its own weights. The pipeline has as many stages as fit in
 //            +------------------+     99 KB, which is what consumer cards have.
 //            |      warp 7      |
