@@ -83,15 +83,16 @@ struct WeightReader {
   __device__ QuantParams read_quant(const PipelineState& pipe, int k, int pair) const {
     const Weights& w = params.gemm.w;
     const int group = Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs;
-    // The group comes last, so that a known one becomes the load's immediate offset.
-    const char* scales =
-        pipe.data() + params.scales_offset + first_scale[pair] * kScaleBytes + group * kBlockN * kScaleBytes;
-    const char* zeros = pipe.data() + params.zeros_offset + first_scale[pair] + group * kBlockN;
+    const unsigned index = first_scale[pair] + group * kBlockN;
+    const char* scales = pipe.data() + params.scales_offset;
+    const char* zeros = pipe.data() + params.zeros_offset;
     QuantParams quant = Format::absent(w);
     if (kHasBlocks) quant.scales = __float_as_uint(pipe.block_scales().weights[pair][warp]);
-    if (kScaleBytes == 1) quant.scales = *reinterpret_cast<const uint16_t*>(scales);
-    if (kScaleBytes == 2 && w.group_scales) quant.scales = *reinterpret_cast<const uint32_t*>(scales);
-    if (Format::kHasZeros && w.zeros) quant.zeros = *reinterpret_cast<const uint16_t*>(zeros);
+    // These formats' group is known here. Added last, it becomes the load's immediate offset.
+    if (kScaleBytes == 1)
+      quant.scales = *reinterpret_cast<const uint16_t*>(scales + first_scale[pair] + group * kBlockN);
+    if (kScaleBytes == 2 && w.group_scales) quant.scales = *reinterpret_cast<const uint32_t*>(scales + 2 * index);
+    if (Format::kHasZeros && w.zeros) quant.zeros = *reinterpret_cast<const uint16_t*>(zeros + index);
     return quant;
   }
 
