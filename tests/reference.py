@@ -229,13 +229,16 @@ def oracle(x, w1, w2, weights, ids, expert_map=None, w1_bias=None, w2_bias=None,
         shares = weights[tokens, picks, None].double()
         before, after = (shares, 1) if options.get("apply_router_weight_on_input") else (1, shares)
         h = activate(before * rows @ first.T + bias1, **options)
-        out.index_add_(0, tokens, after * (h @ second.T + bias2))
+        product = h @ second.T
+        out.index_add_(0, tokens, after * (product + bias2))
 
         # Noise in the first GEMM reaches h even where h itself happens to be small.
         gain1, gain2 = (w.norm() / math.sqrt(len(w)) for w in (first, second))
         h_size = _rms(h)[:, None] + (gain1 * before * _rms(rows)[:, None]) ** 2 / 4
         # In a narrow layer, one large input that meets one large weight can be several times the row's usual term.
         terms = torch.maximum(gain2 * h_size, (h**2 @ second.T**2).sqrt())
+        # Terms of one sign add up to far more, and a GPU rounds each pair's result before the pairs cancel.
+        terms = torch.maximum(terms, product.abs() / 2)
         repeats = (ids[tokens] == ids[tokens, picks, None]).sum(1, keepdim=True)
         squared_sizes.index_add_(0, tokens, (after * (terms + _rms(bias2))) ** 2 * repeats)
     return out, squared_sizes.sqrt()

@@ -111,6 +111,13 @@ def test_bad_ids_are_skipped(backend, dtype, expert_map):
         case.first(tokens).check()
 
 
+def test_large_results_of_pairs_that_cancel(backend):
+    """Like inputs meet weights whose groups have a mean, so each pair's result is far larger than a random sum."""
+    sizes = {"tokens": 8, "experts": 6, "top_k": 6, "hidden": 1024, "intermediate": 512}
+    case = make_case(backend, "int4-g128+zp+positive", w2_format="int4-g128+zp", activation="swigluoai", **sizes)
+    case.replace(x=case.x.abs()).check()
+
+
 def test_repeated_ids_add_their_weights(backend):
     case = make_case(backend, tokens=200, top_k=6, bias=True)
     case.ids.fill_(2)
