@@ -274,7 +274,10 @@ PYBIND11_MODULE(_C, module) {
   MoeClass moe(module, "MoePlan");
   moe.MOE_FIELD(Planned<MoePlan>, workspace_bytes)
       .MOE_FIELD(MoePlan, router)
-      .MOE_FIELD(MoePlan, experts)
+      .def_property_readonly("experts",
+                             [](const Planned<MoePlan>& plan) {
+                               return Planned<ExpertsPlan>{plan.experts, plan.workspace_bytes, plan.uses_pdl};
+                             })
       .MOE_FIELD(MoePlan, shared);
   bind_planning(module, plan_moe);
 

@@ -8,7 +8,7 @@ import torch
 
 import moe_ops
 from moe_ops import _C
-from moe_ops.contract import bind_batched, bind_experts, bind_grouped_mm, bind_linear, parse_format
+from moe_ops.contract import bind_batched, bind_experts, bind_grouped_mm, bind_linear, bind_moe, parse_format
 from moe_ops.functional import unwrap
 
 # Compute capability, SMs, and KiB of shared memory for a block.
@@ -194,6 +194,19 @@ def test_gradients_and_invariance_keep_off_the_streaming_kernels(device, wanted)
 )
 def test_triton_serves_many_tokens_only_on_faster_tensor_cores(device, format, wanted):
     assert _C.choose(layer(format, 8, 256, 128)(4096, 2), target_of(device))[0].name == wanted
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "gemv"), (128, "hopper")])
+def test_a_whole_layer_plans_its_routed_and_shared_experts(tokens, kernel):
+    routed = [empty(32, 1024, 2048)], [empty(32, 2048, 512)]
+    shared = [empty(1, 1024, 2048)], [empty(1, 2048, 512)]
+    call = bind_moe(empty(tokens, 2048), empty(32, 2048), *routed, *shared, 4)
+    picks = {"topk_weights": empty(tokens, 4, dtype=torch.float32), "topk_ids": empty(tokens, 4, dtype=torch.int32)}
+    call = call._replace(experts=call.experts._replace(**picks))
+    plan = _C.plan(STREAMING if tokens == 1 else HOPPER, _C.MoeProblem(call), target_of("H100"))
+    assert plan.experts.up.kernel.name == kernel
+    assert plan.shared.up.kernel.name == ("gemv" if tokens == 1 else "streaming")
+    assert not plan.router.config.has_large_tiles
 
 
 def test_a_declined_call_gets_no_plan():
