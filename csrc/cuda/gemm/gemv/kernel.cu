@@ -35,8 +35,6 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
   const char* values = row_at(w.values + (k / Tile::kChunkInputs + lane % 4) * 16, row, w.row_stride);
   const char* input = row_at(gemm.input + 2 * (k + Tile::own_input()), source, 2 * w.k);
 
-  // The vote makes this read come before the wait. Its miss in the constant cache would otherwise delay the weights.
-  const bool has_weight = __any_sync(kAllLanes, is_weighted(gemm));
   if (gemm.dependency == Dependency::kEverything) {
     // A dense GEMM knows its weights at once. L2 stays coherent, so it may fetch them while the last kernel runs.
     const unsigned line_k = k + lane % 2 * Tile::kInputs / 2;
@@ -64,7 +62,7 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
     Tile tile{w, min(int(end_k - k), Tile::kInputs)};
     tile.load_codes(values);
     if (Format::kScaleBytes) tile.load_quant(k, first_scale, params.group_stride);
-    if (has_weight) weight_bits = read_bits(params.topk.weights, pair);
+    if (is_weighted(gemm)) weight_bits = read_bits(params.topk.weights, pair);
     if (Format::kBits < 16 && w.row_scales) row_scale = __ldcg(w.row_scales + row_index);
     if (w.bias.data && threadIdx.y == 0) bias_bits = read_bits(w.bias, row_index);
     if (gemm.dependency == Dependency::kInput) pdl_wait();
@@ -78,7 +76,7 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
 
   float sum = (lane % 2 ? acc.y : acc.x) + __shfl_xor_sync(kAllLanes, lane % 2 ? acc.x : acc.y, 1);
   sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  const float weight = has_weight ? widen(weight_bits, params.topk.weights.dtype) : 1.f;
+  const float weight = is_weighted(gemm) ? widen(weight_bits, params.topk.weights.dtype) : 1.f;
   const float bias = widen(bias_bits, w.bias.dtype);
   return fmaf(sum * Format::kSumScale * weight, row_scale, weights_bias(gemm) ? bias * weight : bias);
 }
