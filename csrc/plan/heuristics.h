@@ -1,7 +1,7 @@
 // Every tuned number of the planner. None of them can make a result wrong.
 //
-// `python -m benchmarks.heuristics` moves each number down and up, and times the calls whose plan changes. Those for
-// experts were tuned on an H100. Those for the Ampere kernel, dense GEMMs and the whole layer are estimates.
+// `python -m benchmarks.heuristics` moves each number down and up, and times the calls whose plan changes. They were
+// tuned on an H100, and those for the Ampere kernel with that card planned as sm_80.
 #pragma once
 
 namespace moe::plan {
