@@ -16,9 +16,9 @@ bool can_split(const GemmProblem& problem, int split_k) {
 }  // namespace
 
 // The rows are known, so this is the tiling whose waves end first.
-DenseTiling dense_tiling(const GemmProblem& problem, bool may_split_k, const Target& target) {
+BlockTiling dense_tiling(const GemmProblem& problem, bool may_split_k, const Target& target) {
   const Heuristics& tuned = target.tuned;
-  auto cost = [&](DenseTiling tiling) {
+  auto cost = [&](BlockTiling tiling) {
     const auto [block_m, split_k] = tiling;
     const int64_t tiles = int64_t(ceil_div(problem.rows.tokens, block_m)) * ceil_div(problem.w.n, kBlockN) * split_k;
     const int64_t waves = (tiles - 1) / target.device.num_sms + 1;
@@ -26,23 +26,13 @@ DenseTiling dense_tiling(const GemmProblem& problem, bool may_split_k, const Tar
     if (split_k == 1) return waves * tile_cost;
     return waves * (tile_cost + block_m * tuned.dense_split_token_cost) + tuned.dense_split_overhead;
   };
-  DenseTiling best{kMinBlockM, 1};
+  BlockTiling best{kMinBlockM, 1};
   for (int split_k = 1; split_k <= kMaxSplitK; ++split_k) {
     if (split_k > 1 && !(may_split_k && can_split(problem, split_k))) continue;
     for (int block_m = kMinBlockM; block_m <= kMaxBlockM; block_m *= 2)
       if (cost({block_m, split_k}) < cost(best)) best = {block_m, split_k};
   }
   return best;
-}
-
-// Its stages have one size, and a short tile costs only what it holds.
-int ampere_block_m(const GemmProblem& problem, const Target& target) {
-  if (problem.rows.layout != RowLayout::kDense) return kMaxBlockM;
-  return dense_tiling(problem, problem.w.is_quantized(), target).block_m;
-}
-
-int ampere_split_k(const GemmProblem& problem, const Target& target) {
-  return dense_tiling(problem, problem.w.is_quantized(), target).split_k;
 }
 
 sm80::Config configure_ampere(const TablePlan& table, const Heuristics& tuned) {

@@ -45,18 +45,16 @@ Scaling hopper_input_scaling(const GemmProblem& problem) {
   return cuts_blocks || may_overflow ? Scaling::kNone : w.input_scaling;
 }
 
-int hopper_split_k(const GemmProblem& problem, const Target& target) {
-  return dense_tiling(problem, may_split_k(problem), target).split_k;
+// Here and below, an M tile of twice the largest size is divided by a cluster of two blocks.
+BlockTiling hopper_dense_tiling(const GemmProblem& problem, const Target& target) {
+  BlockTiling tiling = dense_tiling(problem, may_split_k(problem), target);
+  if (tiling.block_m == kMaxBlockM && repays_cluster(problem, target.tuned)) tiling.block_m = 2 * kMaxBlockM;
+  return tiling;
 }
 
-// An M tile of twice the largest size is divided by a cluster of two blocks.
 int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target) {
   const Heuristics& tuned = target.tuned;
   const Rows& rows = first.rows;
-  if (rows.layout == RowLayout::kDense) {
-    const int block_m = dense_tiling(first, may_split_k(first), target).block_m;
-    return block_m == kMaxBlockM && repays_cluster(first, tuned) ? 2 * kMaxBlockM : block_m;
-  }
   if (repays_cluster(first, tuned) && repays_cluster(second, tuned)) return 2 * kMaxBlockM;
   const double popular = std::min<double>(rows.tokens, tuned.popular_factor * rows.per_expert + tuned.popular_margin);
   int block_m = kMinBlockM;

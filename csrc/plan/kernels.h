@@ -13,18 +13,16 @@ int streaming_block_m(const Rows& rows, const WeightSpec& w, const Target& targe
 streaming::Config configure_streaming(const GemmProblem& problem, const TablePlan& table, const Target& target);
 
 // blocks.cpp
-struct DenseTiling {
+struct BlockTiling {
   int block_m;
-  int split_k;
+  int split_k;  // among blocks
 };
-DenseTiling dense_tiling(const GemmProblem& problem, bool may_split_k, const Target& target);
-int ampere_split_k(const GemmProblem& problem, const Target& target);
-int ampere_block_m(const GemmProblem& problem, const Target& target);
+BlockTiling dense_tiling(const GemmProblem& problem, bool may_split_k, const Target& target);
 sm80::Config configure_ampere(const TablePlan& table, const Heuristics& tuned);
 
 // hopper.cpp
 Scaling hopper_input_scaling(const GemmProblem& problem);
-int hopper_split_k(const GemmProblem& problem, const Target& target);
+BlockTiling hopper_dense_tiling(const GemmProblem& problem, const Target& target);
 int hopper_block_m(const GemmProblem& first, const GemmProblem& second, const Target& target);
 bool hopper_permutes_input(const GemmProblem& problem, const Heuristics& tuned);
 bool hopper_quantizes_output(const GemmProblem& producer, const GemmProblem& consumer);

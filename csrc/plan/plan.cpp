@@ -94,14 +94,16 @@ Kernel kernel_of(Family family, bool prefers_gemv) {
 // The M tile of a table that two GEMMs share.
 int block_m_of(Kernel kernel, const GemmProblem& first, const GemmProblem& second, const Target& target) {
   if (kernel == Kernel::kHopper) return hopper_block_m(first, second, target);
-  return kernel == Kernel::kAmpere ? ampere_block_m(first, target) : streaming_block_m(first.rows, first.w, target);
+  // The Ampere kernel's stages have one size, and a short tile costs only what it holds.
+  return kernel == Kernel::kAmpere ? kMaxBlockM : streaming_block_m(first.rows, first.w, target);
 }
 
-// Among blocks. The other kernels split K among a block's warps.
-int split_k_of(Kernel kernel, const GemmProblem& problem, const Target& target) {
-  if (problem.rows.layout != RowLayout::kDense) return 1;
-  if (kernel == Kernel::kHopper) return hopper_split_k(problem, target);
-  return kernel == Kernel::kAmpere ? ampere_split_k(problem, target) : 1;
+// Only a dense GEMM's blocks split K. The GEMV and streaming kernels split it among a block's warps.
+BlockTiling tiling_of(Kernel kernel, const GemmProblem& problem, const Target& target) {
+  const bool is_dense = problem.rows.layout == RowLayout::kDense;
+  if (is_dense && kernel == Kernel::kHopper) return hopper_dense_tiling(problem, target);
+  if (is_dense && kernel == Kernel::kAmpere) return dense_tiling(problem, problem.w.is_quantized(), target);
+  return {.block_m = block_m_of(kernel, problem, problem, target), .split_k = 1};
 }
 
 // The layer's two GEMMs, before any kernel is chosen.
@@ -142,8 +144,7 @@ SingleGemmPlan plan_gemm(Family family, const GemmProblem& problem, const Target
   const Rows& rows = problem.rows;
   const bool is_gemv = rows.layout == RowLayout::kDense && rows.tokens <= target.tuned.dense_gemv_tokens;
   const Kernel kernel = kernel_of(family, is_gemv);
-  const int block_m = block_m_of(kernel, problem, problem, target);
-  const int split_k = split_k_of(kernel, problem, target);
+  const auto [block_m, split_k] = tiling_of(kernel, problem, target);
   SingleGemmPlan plan{plan_table(table_source(rows), rows, problem.w.num_experts, block_m, workspace)};
   plan.table.max_tiles *= split_k;
   plan.gemm = configure(kernel, problem, plan.table, target, workspace);
