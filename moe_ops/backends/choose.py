@@ -89,10 +89,16 @@ def availability() -> dict[str, str | None]:
 
 
 @functools.cache
+def load_module(path: str) -> ModuleType:
+    """A module of this package. `import_module` alone would cost microseconds on every call."""
+    return importlib.import_module(f".{path}", __package__)
+
+
+@functools.cache
 def load(backend: str) -> Any:
     """A back end is imported on first use, so that importing moe_ops needs neither Triton nor an extension."""
     path, _, member = BACKENDS[backend].module.partition(":")
-    module = importlib.import_module(f".{path}", __package__)
+    module = load_module(path)
     return getattr(module, member) if member else module
 
 
@@ -107,9 +113,4 @@ def backward_backend(grad: torch.Tensor, forced: str = "auto") -> ModuleType:
         return load("triton")
     if forced == "torch" or grad.dtype == torch.float64 or grad.device.type != "cuda":
         return reference
-    return _gpu_backward_backend(lacks_hopper_kernels(grad.device) is None)
-
-
-@functools.cache
-def _gpu_backward_backend(has_hopper_kernels: bool) -> ModuleType:
-    return importlib.import_module(".cuda.backward" if has_hopper_kernels else ".triton", __package__)
+    return load("triton") if lacks_hopper_kernels(grad.device) else load_module("cuda.backward")

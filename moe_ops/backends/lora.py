@@ -3,8 +3,6 @@
 The router's weight goes to h, before the second GEMM rounds its result: unweighted, that might overflow float16.
 """
 
-import functools
-import importlib
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from ..contract import ExpertsCall, GemmCall, LoRA, LoraCall, Weight
 from . import plans, reference
-from .choose import backward_backend
+from .choose import backward_backend, load_module
 from .low_rank import Rows, Shrink, Update
 from .plan_cache import cached_plan
 
@@ -118,12 +116,8 @@ def gradients(needs: Sequence[str], grad: Tensor, saved: Sequence[Tensor], call:
 
 def _backends(call: ExpertsCall) -> tuple[ModuleType, ModuleType]:
     """For the sort and the combine, and for the low-rank steps."""
-    return _load("reference" if backward_backend(call.hidden_states, call.backend) is reference else "triton")
-
-
-@functools.cache
-def _load(name: str) -> tuple[ModuleType, ModuleType]:
-    return importlib.import_module(f".{name}", __package__), importlib.import_module(f".{name}.lora", __package__)
+    name = "reference" if backward_backend(call.hidden_states, call.backend) is reference else "triton"
+    return load_module(name), load_module(f"{name}.lora")
 
 
 def _base_gemm(call: ExpertsCall, x: Tensor, weight: Weight, offsets: Tensor, order: Tensor | None) -> Tensor:
