@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(Combine args, TopK to
       accumulate<T>(sums, __shfl_sync(kAllLanes, own_row < 0 ? 0.f : own_weight, j), vectors[j]);
     }
     if (!args.discards) continue;
-    static_assert(kRowsInFlight * sizeof(uint4) == 128, "the lanes that read a line discard it in one row each");
+    static_assert(kRowsInFlight * sizeof(uint4) == kLineBytes, "the lanes that read a line discard it in one row each");
     const int row = __shfl_sync(kAllLanes, own_row, lane % kRowsInFlight);
     __syncwarp();
     if (row >= 0 && is_inside) discard_line(y + size_t(row) * row_vectors + column / 8 * 8);
