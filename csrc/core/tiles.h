@@ -80,6 +80,8 @@ namespace sm80 {
 
 constexpr int kSharedBytes = 99 << 10;
 
+constexpr bool may_split_k(int bits) { return bits < 16; }
+
 struct Config {
   int block_m;
   int max_group_m;  // M tiles that visit every N tile before the next ones start
@@ -100,6 +102,8 @@ enum class MainLoop {
   kBlockwise,  // FP8 on both sides, whose partial sums are scaled in float32
   kDequant,    // weight-only
 };
+
+constexpr bool may_split_k(MainLoop loop, bool is_fp8) { return loop == MainLoop::kDequant && !is_fp8; }
 
 struct Config {
   MainLoop main_loop;

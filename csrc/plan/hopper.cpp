@@ -26,11 +26,6 @@ bool repays_cluster(const GemmProblem& problem, const Heuristics& tuned) {
   return problem.rows.per_expert >= (loop == MainLoop::kBlockwise ? tuned.cluster_rows_blockwise : tuned.cluster_rows);
 }
 
-// As the main loops' kMaySplitK.
-bool may_split_k(const GemmProblem& problem) {
-  return main_loop_of(problem) == MainLoop::kDequant && problem.w.codes.kind != Kind::kFp8;
-}
-
 int64_t input_row_bytes(const GemmProblem& problem) {
   return int64_t(problem.w.k) * (hopper_input_scaling(problem) == Scaling::kNone ? 2 : 1);
 }
@@ -47,7 +42,8 @@ Scaling hopper_input_scaling(const GemmProblem& problem) {
 
 // Here and below, an M tile of twice the largest size is divided by a cluster of two blocks.
 BlockTiling hopper_dense_tiling(const GemmProblem& problem, const Target& target) {
-  BlockTiling tiling = dense_tiling(problem, may_split_k(problem), target);
+  const bool may_split_k = sm90::may_split_k(main_loop_of(problem), problem.w.codes.kind == Kind::kFp8);
+  BlockTiling tiling = dense_tiling(problem, may_split_k, target);
   if (tiling.block_m == kMaxBlockM && repays_cluster(problem, target.tuned)) tiling.block_m = 2 * kMaxBlockM;
   return tiling;
 }

@@ -102,7 +102,7 @@ int block_m_of(Kernel kernel, const GemmProblem& first, const GemmProblem& secon
 BlockTiling tiling_of(Kernel kernel, const GemmProblem& problem, const Target& target) {
   const bool is_dense = problem.rows.layout == RowLayout::kDense;
   if (is_dense && kernel == Kernel::kHopper) return hopper_dense_tiling(problem, target);
-  if (is_dense && kernel == Kernel::kAmpere) return dense_tiling(problem, problem.w.is_quantized(), target);
+  if (is_dense && kernel == Kernel::kAmpere) return dense_tiling(problem, sm80::may_split_k(problem.w.bits()), target);
   return {.block_m = block_m_of(kernel, problem, problem, target), .split_k = 1};
 }
 

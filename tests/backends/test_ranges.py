@@ -96,6 +96,37 @@ def test_a_nan_in_a_weight_reaches_its_output_alone(backend, format, name, byte,
             assert_rows_close(got, expected, TOLERANCES[dtype])
 
 
+def fp8_linear(backend, codes, x):
+    scale = torch.ones(1, 1, len(codes))
+    weight = moe_ops.QuantizedWeight("fp8", codes.shape[1], codes[None].view(FP8), scale).to(backend.device)
+    return moe_ops.linear(x.to(backend.device), weight, backend=backend.name).cpu()
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_every_fp8_code_at_every_input_of_a_tile(backend, dtype):
+    """A row has one code at one input, and zeros elsewhere. Only the CUDA kernels have time for all the inputs."""
+    inputs = torch.arange(0, 256, 1 if backend.is_cuda_kernel else 85)
+    codes = torch.zeros(256, len(inputs), 256, dtype=torch.uint8)
+    codes[:, torch.arange(len(inputs)), inputs] = torch.arange(256, dtype=torch.uint8)[:, None]
+    codes = codes.flatten(0, 1)
+    expected = codes.amax(1).view(FP8).to(dtype)
+    for tokens in (1, 12, 50) if backend.is_cuda_kernel else (1,):
+        got = fp8_linear(backend, codes, torch.ones(tokens, 256, dtype=dtype))
+        torch.testing.assert_close(got, expected.expand_as(got), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("small", "large"), [(0, 0), (0, 20), (0, 33), (-50, 0), (-100, -90), (-60, 120), (90, 105)])
+def test_a_large_input_that_meets_zeros_leaves_the_small_ones_their_precision(backend, small, large):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(32, 1024, generator=generator).to(FP8)
+    values.view(torch.uint8)[:, 5::64] = 0
+    x = torch.randn(1, 1024, generator=generator) * 2.0**small
+    x[:, 5::64] = 2.0**large
+    x = x.to(BF16)
+    got = fp8_linear(backend, values.view(torch.uint8), x)
+    assert_rows_close(got.double() / 2.0**small, x.double() @ values.double().T / 2.0**small, TOLERANCES[BF16])
+
+
 @pytest.mark.parametrize("activation", ["silu", "relu2"])
 @pytest.mark.parametrize("format", SCHEMES)
 def test_8_bit_activations_pass_on_what_is_not_finite(backend, format, activation):

@@ -55,26 +55,6 @@ __device__ inline uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t
   return chosen;
 }
 
-// FP4 decoding is bound by the pipe for logic and shifts, and ptxas sends some left shifts there too. A factor that it
-// cannot see keeps them on the multiplier's pipe.
-static __constant__ uint32_t shift_factors[] = {1 << 0, 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5, 1 << 6, 1 << 7, 1 << 8};
-
-__device__ inline uint32_t shift_left(uint32_t word, int bits) { return bits ? word * shift_factors[bits] : word; }
-
-// Moved into T bit by bit, FP8's NaN would be the number 480. So a lane watches the codes of a row as they pass, and
-// makes one of its operands a NaN if it has seen any, which the tensor core then spreads to the row's sums.
-template <class Format>
-struct NanWatch {
-  uint32_t flips = 0;
-
-  // Adding 1 flips the sign only of 0x7f and 0xff.
-  __device__ void see(uint32_t codes) {
-    if constexpr (Format::kHasNanCodes) flips |= (codes + 0x01010101) ^ codes;
-  }
-
-  __device__ uint32_t spoil(uint32_t operand) const { return flips & kByteSigns ? ~0u : operand; }
-};
-
 template <class Type, int kCodeBits, int kBytesOfScale>
 struct FormatBase {
   using T = Type;
@@ -83,7 +63,7 @@ struct FormatBase {
   static constexpr int kGroupInputs = 32;  // the fewest that share a scale
   static constexpr bool kHasZeros = false;
   static constexpr bool kHasBlocks = false;
-  static constexpr bool kHasNanCodes = false;
+  static constexpr bool kHidesNan = false;  // a NaN code comes out as a number, so a main loop needs a NanWatch
   static constexpr float kSumScale = 1.f;
 
   // Whether there are scales that `dequantize` cannot take. `misfits` is then nonzero for a word of stored scales that
@@ -170,19 +150,34 @@ __device__ inline uint32_t fp8_bits_as(uint32_t word, int i) {
   return kIsBf16<T> ? (halves << 4) & 0x87f087f0 : (halves << 7) & 0xbf80bf80;
 }
 
+// Whether one instruction turns two FP8 codes into float16, NaN included. Ada has it too, but runs sm_80's PTX.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kConvertsFp8 = true;
+#else
+constexpr bool kConvertsFp8 = false;
+#endif
+
+// Bytes 2i and 2i + 1. After a mov, either half of the word is a free operand. A shift would take an instruction.
+__device__ inline uint32_t convert_fp8(uint32_t word, int i) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(halves[i], __NV_E4M3));
+}
+
 // Both rows are in one block, and share a float32 scale.
 template <class T>
 struct Fp8 : FormatBase<T, 8, 4> {
   static constexpr int kGroupInputs = 128;
   static constexpr bool kHasBlocks = true;
-  static constexpr bool kHasNanCodes = true;
+  static constexpr bool kIsConverted = kConvertsFp8 && !kIsBf16<T>;
+  static constexpr bool kHidesNan = !kIsConverted;
   static constexpr bool kHasMisfits = true;
   static constexpr bool kScalesSums = true;
 
   // Float16 weights are held 2^7 times too large. That centres the scales that fit on those of real models, and still
   // leaves room for the scale 1 of a weight without blocks.
   static constexpr float kSumScale = kIsBf16<T> ? 1.f : 0x1p-7f;
-  static constexpr float kLost = kIsBf16<T> ? 0x1p120f : 0x1p8f;
+  static constexpr float kLost = kIsBf16<T> ? 0x1p120f : kIsConverted ? 1.f : 0x1p8f;
   static constexpr float kLeastScale = kIsBf16<T> ? 0x1p-117f : 0x1p-18f;
   static constexpr float kLargestScale = kIsBf16<T> ? 0x1p7f : 1.f;
 
@@ -193,18 +188,24 @@ struct Fp8 : FormatBase<T, 8, 4> {
     return {pack<T>(scale, scale)};
   }
 
-  __device__ static uint32_t dequantize(uint32_t word, int r, QuantParams params, int) {
-    return multiply<T>(fp8_bits_as<T>(word, r), params.scales);
+  // The codes over kLost.
+  __device__ static uint32_t bits_of(uint32_t word, int r) {
+    if constexpr (kIsConverted) return convert_fp8(word, r);
+    else return fp8_bits_as<T>(word, r);
   }
 
-  // The code times 2^-8.
+  __device__ static uint32_t dequantize(uint32_t word, int r, QuantParams params, int) {
+    return multiply<T>(bits_of(word, r), params.scales);
+  }
+
+  // The codes times 2^-8, unless the hardware converts them.
   __device__ static uint32_t decode(uint32_t word, int r, QuantParams, int) {
-    const uint32_t bits = fp8_bits_as<T>(word, r);
+    const uint32_t bits = bits_of(word, r);
     return kIsBf16<T> ? multiply<T>(bits, powers_of_two<bf16>(112)) : bits;
   }
 
   __device__ static float2 sum_scales(QuantParams loaded, const Weights&) {
-    const float scale = __uint_as_float(loaded.scales) * (0x1p8f / kSumScale);
+    const float scale = __uint_as_float(loaded.scales) * ((kIsConverted ? 1.f : 0x1p8f) / kSumScale);
     return {scale, scale};
   }
 
@@ -212,6 +213,34 @@ struct Fp8 : FormatBase<T, 8, 4> {
     const float size = fabsf(__uint_as_float(scale));
     return !(size == 0.f || (size >= kLeastScale && size <= kLargestScale));
   }
+};
+
+// Moved into T bit by bit, FP8's NaN would be the number 480. So a lane watches the codes of a row as they pass, and
+// makes one of its operands a NaN if it has seen any, which the tensor core then spreads to the row's sums.
+template <class Format>
+struct NanWatch {
+  uint32_t seen = 0;
+
+#if __CUDA_ARCH__ >= 900
+  static constexpr uint32_t kNans = kBothHalves * (0x7f << 4);  // as bfloat16, the only T that hides them here
+
+  // NaN is the largest code. With their bits compared as float16, two pairs take one instruction.
+  __device__ void see(uint32_t word, int r) {
+    if constexpr (Format::kHidesNan)
+      seen = bits_as<uint32_t>(__hmax2(bits_as<__half2>(seen), __habs2(bits_as<__half2>(Format::bits_of(word, r)))));
+  }
+
+  __device__ bool has_nan() const { return (seen + kHalfSigns - kNans) & kHalfSigns; }
+#else
+  // Adding 1 flips the sign only of 0x7f and 0xff.
+  __device__ void see(uint32_t word, int r) {
+    if (Format::kHidesNan && r == 0) seen |= (word + 0x01010101) ^ word;
+  }
+
+  __device__ bool has_nan() const { return seen & kByteSigns; }
+#endif
+
+  __device__ uint32_t spoil(uint32_t operand) const { return has_nan() ? ~0u : operand; }
 };
 
 template <class T>
@@ -227,9 +256,9 @@ struct Fp4 : FormatBase<T, 4, 1> {
     const int sign_shift = 12 - 4 * r;
     const int own_shift = sign_shift & kApart;
     const int shared_shift = sign_shift - own_shift;
-    const uint32_t magnitudes = shared_shift ? shift_left(word, shared_shift - kGap) : word >> kGap;
-    const uint32_t both = select_bits(shift_left(word, shared_shift), magnitudes, kHalfSigns | kHalfSigns >> kApart);
-    return shift_left(both, own_shift) & (kHalfSigns | kMagnitudes);
+    const uint32_t magnitudes = shared_shift ? word << (shared_shift - kGap) : word >> kGap;
+    const uint32_t both = select_bits(word << shared_shift, magnitudes, kHalfSigns | kHalfSigns >> kApart);
+    return (both << own_shift) & (kHalfSigns | kMagnitudes);
   }
 
   __device__ static uint32_t dequantize(uint32_t word, int r, QuantParams params, int row) {

@@ -42,7 +42,9 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
       prefetch_to_l2(row_at(w.values + line_k / Tile::kChunkInputs * 16, row + lane / 2 % 2, w.row_stride));
     pdl_wait();
   }
-  if (!kLoops) pdl_launch_dependents();
+  // A kernel that awaits its input lets the next start only after that, or the next one's blocks would take its room.
+  const bool awaits_input = gemm.dependency == Dependency::kInput;
+  if (!kLoops && !awaits_input) pdl_launch_dependents();
   const int expert = is_dense ? 0 : expert_of(params.topk, id_of(params.topk, pair));
   if (expert < 0) {
     pdl_wait();  // the output may be the previous kernel's input
@@ -65,9 +67,9 @@ __device__ inline float multiply_split(const Params& params, unsigned n_tile, un
     if (is_weighted(gemm)) weight_bits = read_bits(params.topk.weights, pair);
     if (Format::kBits < 16 && w.row_scales) row_scale = __ldcg(w.row_scales + row_index);
     if (w.bias.data && threadIdx.y == 0) bias_bits = read_bits(w.bias, row_index);
-    if (gemm.dependency == Dependency::kInput) pdl_wait();
+    if (awaits_input) pdl_wait();
     tile.load_inputs(input);
-    if (kLoops) pdl_launch_dependents();
+    pdl_launch_dependents();
     tile.multiply(acc);
     k += Tile::kInputs;
     values += Tile::kBytes;
@@ -89,11 +91,12 @@ __device__ inline float activate(const Gemm& gemm, float sum, unsigned i) {
   return gate(gemm.epilogue.activation, __shfl_sync(kAllLanes, sum, gate_lane), __shfl_sync(kAllLanes, sum, up_lane));
 }
 
-// How many warps an SM has registers for, if the kernel is not to spill.
+// How many warps an SM has registers for, if the kernel is not to spill. FP8's loop does spill a few, which costs
+// less than the block that an SM would lose.
 template <class Format, int kUnits, bool kLoops>
 constexpr int resident_warps() {
   if (kUnits == 2 || Format::kBits == 16) return 32;
-  if (kLoops) return max_warps(Format::kBits);
+  if (kLoops) return Format::kHasBlocks ? 28 : max_warps(Format::kBits);
   return Format::kBits == 8 ? 32 : Format::kGroupInputs >= 128 ? 28 : 24;
 }
 

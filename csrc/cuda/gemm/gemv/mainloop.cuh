@@ -90,13 +90,11 @@ struct KTile {
       reinterpret_cast<Vector*>(inputs)[i] = is_inside ? __ldcg(reinterpret_cast<const Vector*>(own) + i) : Vector{};
   }
 
-  // The lane's two rows times a unit, in the columns of `b`: lane t gets columns 2t and 2t + 1, added up.
-  template <bool kScalesSums>
+  // The lane's two rows times a unit, in the columns of `b`: lane t gets columns 2t and 2t + 1, added up. `As` is the
+  // format's policy for the type of `b`.
+  template <bool kScalesSums, class As = Format>
   __device__ float2 multiply_unit(int unit, const QuantParams (&prepared)[kGroups], const uint32_t (&b)[kPairs]) const {
-    NanWatch<Format> nans[2];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) nans[i % 2].see(codes[unit][i % 2][i / 2]);
-
+    NanWatch<As> nans[2];
     float sums[2][4] = {};  // by half of the chunks
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -109,17 +107,18 @@ struct KTile {
         const int pair = half * kPairs + first_pair + j / 2;  // inputs 2 * pair and 2 * pair + 1 of the chunk
         const int word = Format::kBits == 8 ? pair / 2 : pair % 4;
         const int r = Format::kBits == 8 ? pair % 2 : pair / 4;
-        a[j] = weight_pair<Format, kScalesSums>(codes[unit][row][word], r, prepared[half % kGroups], row);
-        if (i == kPairs - 1 && j < 2) a[j] = nans[row].spoil(a[j]);
+        a[j] = weight_pair<As, kScalesSums>(codes[unit][row][word], r, prepared[half % kGroups], row);
+        nans[row].see(codes[unit][row][word], r);
+        if (i == kPairs - 1 && j >= 2) a[j] = nans[row].spoil(a[j]);
       }
-      mma<typename Format::T>(sums[half], a, b[first_pair], b[first_pair + 1]);
+      mma<typename As::T>(sums[half], a, b[first_pair], b[first_pair + 1]);
     }
     return {sums[0][0] + sums[1][1], sums[0][2] + sums[1][3]};
   }
 
   // Lane t gets the sums of unit t. Scales go to the weights, or, where a unit has but one, to its sums.
-  template <bool kScalesSums>
-  __device__ void multiply_by_unit(float2& sums) const {
+  template <bool kScalesSums, class As = Format>
+  __device__ void multiply_by_unit(float2& sums, const uint32_t (&b)[kPairs], float factor = 1.f) const {
     const QuantParams own = kHasUnitScales ? Format::prepare(quant[0], w) : QuantParams{};
     float2 result{};
 #pragma unroll
@@ -130,12 +129,38 @@ struct KTile {
       if constexpr (!kHasUnitScales && Format::kScaleBytes)
         for (int group = 0; group < kGroups; ++group)
           prepared[group] = Format::prepare(quant[unit * kGroups + group], w);
-      const float2 product = multiply_unit<kScalesSums>(unit, prepared, inputs);
+      const float2 product = multiply_unit<kScalesSums, As>(unit, prepared, b);
       if (t == unit) result = product;
     }
     float2 scales{1.f, 1.f};
-    if constexpr (kScalesSums) scales = Format::sum_scales(quant[0], w);
-    sums = {fmaf(result.x, scales.x, sums.x), fmaf(result.y, scales.y, sums.y)};
+    if constexpr (kScalesSums) scales = As::sum_scales(quant[0], w);
+    sums = {fmaf(result.x * factor, scales.x, sums.x), fmaf(result.y * factor, scales.y, sums.y)};
+  }
+
+  // FP8 codes take one instruction to become float16, and over four to become bfloat16. So the inputs are converted
+  // instead, times the power of two that puts the largest at 2^14. That is exact unless they span more than 2^31, and
+  // then this does nothing and returns false.
+  __device__ bool multiply_in_float16(float2& sums) const {
+    __nv_bfloat162 sizes = __habs2(bits_as<__nv_bfloat162>(inputs[0]));
+#pragma unroll
+    for (int i = 1; i < kPairs; ++i) sizes = __hmax2(sizes, __habs2(bits_as<__nv_bfloat162>(inputs[i])));
+    const uint32_t own = bits_as<uint32_t>(sizes);
+    // Biased, and at least 32, so that both factors and the product with kSumScale are normal numbers.
+    const uint32_t exponent = max(__reduce_max_sync(kAllLanes, max(own, own << 16)) >> 23, 32u);
+    const float factor = __uint_as_float((127 + 127 + 14 - exponent) << 23);
+    const float inverse = __uint_as_float((exponent - 14) << 23);
+    uint32_t b[kPairs];
+    uint32_t differences = 0;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 values = unpack<bf16>(inputs[i]);
+      b[i] = pack<half>(values.x * factor, values.y * factor);
+      const float2 kept = unpack<half>(b[i]);
+      differences |= pack<bf16>(kept.x * inverse, kept.y * inverse) ^ inputs[i];
+    }
+    if (__builtin_expect(__any_sync(kAllLanes, differences), false)) return false;
+    multiply_by_unit<true, Fp8<half>>(sums, b, inverse * Fp8<half>::kSumScale);
+    return true;
   }
 
   // To scale the sums of small groups, an mma must not add up a unit's chunks. So for each unit, column 2t + h takes
@@ -168,9 +193,11 @@ struct KTile {
 #pragma unroll
       for (const QuantParams& loaded : quant) misfits |= Format::misfits(loaded.scales, w);
       if (__builtin_expect(__any_sync(kAllLanes, misfits), false)) multiply_by_chunk(sums);
-      else multiply_by_unit<false>(sums);
+      else multiply_by_unit<false>(sums, inputs);
     } else {
-      multiply_by_unit<Format::kScalesSums>(sums);
+      if constexpr (kConvertsFp8 && std::is_same_v<Format, Fp8<bf16>>)
+        if (multiply_in_float16(sums)) return;
+      multiply_by_unit<Format::kScalesSums>(sums, inputs);
     }
   }
 };

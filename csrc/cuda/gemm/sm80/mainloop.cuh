@@ -41,7 +41,7 @@ struct MainLoop {
   using T = typename Format::T;
   using Input = T;
   static constexpr int kMaxSwappedWidth = kMaxBlockM;
-  static constexpr bool kMaySplitK = Format::kBits < 16;
+  static constexpr bool kMaySplitK = may_split_k(Format::kBits);
 
   static constexpr int kRowBytes = kBlockK * Format::kBits / 8;
   static constexpr int kRowVectors = kRowBytes / 16;
@@ -181,7 +181,7 @@ struct MainLoop {
         if constexpr (Format::kBits == 8) {
           // ldmatrix would give a lane four neighbouring inputs, where mma.sync takes two and two.
           const uint32_t two = shared_at<uint16_t>((codes ^ slice * 16) + 8 * h * kRowBytes + i / 2 * 8);
-          nans[h].see(two);
+          nans[h].see(two, 0);
           a[slice][i] = weight_pair<Format, kScalesSums>(two, 0, quant, h);
         } else {
           const int inputs = 2 * slice % (2 * kPairsOfWord) + i / 2;

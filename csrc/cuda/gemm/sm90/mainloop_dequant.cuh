@@ -20,7 +20,7 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
   static constexpr bool kMayCluster = false;
-  static constexpr bool kMaySplitK = !kHasBlocks;
+  static constexpr bool kMaySplitK = sm90::may_split_k(sm90::MainLoop::kDequant, kHasBlocks);
   static constexpr int kScaleBytes = WeightReader<Format>::kScaleBytes;
   static constexpr int kMinWidth = Format::kBits == 4 ? 8 : 16;
   static constexpr float kSumScale = Format::kSumScale;
@@ -71,17 +71,20 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
     Fragments a[kBuffers];
     int left = pipe.params.num_k_tiles;
     bool fits;
+    // Between two K tiles no wgmma is in flight, so what the next one needs is worked out before the last wait.
+    uint64_t panels[2];
+    PipelineState next = pipe;
     auto start_k_tile = [&]() __attribute__((always_inline)) {
       pipe.wait_until_full();
       weights.load(pipe);
       fits = weights.scales_fit(pipe, pipe.params.num_k_tiles - left);
+      next.advance();
+      for (int i = 0; i < 2; ++i) panels[i] = smem_descriptor(DequantMainLoop::panel(pipe, i));
       weights.dequantize(pipe, 0, a[0]);
     };
     start_k_tile();
     while (left && fits) {
       Barrier& empty = pipe.empty();
-      const uint64_t panels[] = {smem_descriptor(DequantMainLoop::panel(pipe, 0)),
-                                 smem_descriptor(DequantMainLoop::panel(pipe, 1))};
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         wgmma_fence();
@@ -96,7 +99,8 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
         if (part >= kBuffers - 1) wgmma_wait<kBuffers - 1>();
         if (part + 1 < kParts) weights.dequantize(pipe, part + 1, a[(part + 1) % kBuffers]);
       }
-      pipe.advance();
+      pipe.stage = next.stage;
+      pipe.parity = next.parity;
       if (--left) start_k_tile();
       wgmma_wait<0>();  // with a register operand in flight across the loop's end, ptxas serialises them all
       empty.arrive();
@@ -143,8 +147,11 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
     Reader weights(pipe.params, warpgroup, tile.n_tile);
 #pragma unroll
     for (int i = 0; i < 8 * ceil_div(kWidth, 16); ++i) acc[0][i] = acc[1][i] = 0.f;  // the epilogue reads no others
-    if constexpr (kWidth <= 16) return multiply_few<kWidth / 8>(acc, pipe, weights);
-    else return multiply_many<kWidth>(acc, pipe, weights);
+    int done;
+    if constexpr (kWidth <= 16) done = multiply_few<kWidth / 8>(acc, pipe, weights);
+    else done = multiply_many<kWidth>(acc, pipe, weights);
+    weights.template spoil<kWidth>(acc);
+    return done;
   }
 
   __device__ __forceinline__ static void multiply_tile(float (&acc)[2][64], PipelineState& pipe, int warpgroup,
@@ -156,6 +163,7 @@ struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16
 #pragma unroll 1
       for (int k_tile = done; k_tile < pipe.params.num_k_tiles; ++k_tile)
         multiply_scaling_sums(acc, pipe, weights, tile.count);
+      weights.template spoil<kMaxBlockM>(acc);
     }
   }
 };

@@ -23,11 +23,13 @@ struct WeightReader {
   const Params& params;
   const unsigned lane;
   const unsigned warp;
-  unsigned first_scale[2];    // by pair, among a group's 256
-  unsigned first_checked;     // among a stage's scales
-  int checked_groups;         // the tensor's groups from the one that this lane checks first
-  uint32_t words[kParts][4];  // of 4-bit codes, by row
-  QuantParams next[2];        // as loaded, a group ahead
+  unsigned first_scale[2] = {};  // by pair, in bytes from a stage's start
+  unsigned first_zero[2] = {};   // likewise
+  unsigned first_checked;        // among a stage's scales
+  int checked_groups;            // the tensor's groups from the one that this lane checks first
+  uint32_t words[kParts][4];     // of 4-bit codes, by row
+  uint32_t first_code;           // of 8 bits: the address of this lane's in the stage
+  QuantParams next[2];           // as loaded, a group ahead
   QuantParams current[2];
   float2 sum_scales[2];
   NanWatch<Format> nans[2][2];
@@ -40,9 +42,11 @@ struct WeightReader {
       : params(params), lane(threadIdx.x % 32), warp(4 * warpgroup + threadIdx.x / 32 % 4) {
     const bool halves = has_halves(params.gemm);
     const unsigned quad = 8 * warp + lane / 4;
-    for (int pair = 0; pair < 2; ++pair)
-      first_scale[pair] = halves ? pair * kBlockN / 2 + 2 * quad : 4 * quad + 2 * pair;
-    pin_registers<2>(first_scale);
+    for (int pair = 0; pair < 2; ++pair) {
+      const unsigned index = halves ? pair * kBlockN / 2 + 2 * quad : 4 * quad + 2 * pair;
+      if constexpr (kScaleBytes > 0) first_scale[pair] = settled(params.scales_offset + index * kScaleBytes);
+      if constexpr (Format::kHasZeros) first_zero[pair] = settled(params.zeros_offset + index);
+    }
 
     const unsigned own = lane % kLanesOfGroup * kCheckedRows;
     const unsigned group = lane / kLanesOfGroup;
@@ -82,32 +86,29 @@ struct WeightReader {
 
   __device__ QuantParams read_quant(const PipelineState& pipe, int k, int pair) const {
     const Weights& w = params.gemm.w;
-    const int group = Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs;
-    const unsigned index = first_scale[pair] + group * kBlockN;
-    const char* scales = pipe.data() + params.scales_offset;
-    const char* zeros = pipe.data() + params.zeros_offset;
+    const unsigned skipped = (Format::kHasZeros ? k >> w.group_shift : k / kGroupInputs) * kBlockN;
+    const uint32_t scales = address_of(pipe.data()) + first_scale[pair] + skipped * kScaleBytes;
+    const uint32_t zeros = address_of(pipe.data()) + first_zero[pair] + skipped;
     QuantParams quant = Format::absent(w);
     if (kHasBlocks) quant.scales = __float_as_uint(pipe.block_scales().weights[pair][warp]);
-    // These formats' group is known here. Added last, it becomes the load's immediate offset.
-    if (kScaleBytes == 1)
-      quant.scales = *reinterpret_cast<const uint16_t*>(scales + first_scale[pair] + group * kBlockN);
-    if (kScaleBytes == 2 && w.group_scales) quant.scales = *reinterpret_cast<const uint32_t*>(scales + 2 * index);
-    if (Format::kHasZeros && w.zeros) quant.zeros = *reinterpret_cast<const uint16_t*>(zeros + index);
+    if (kScaleBytes == 1) quant.scales = shared_at<uint16_t>(scales);
+    if (kScaleBytes == 2 && w.group_scales) quant.scales = shared_at<uint32_t>(scales);
+    if (Format::kHasZeros && w.zeros) quant.zeros = shared_at<uint16_t>(zeros);
     return quant;
   }
 
   // Starts on a stage. TMA has swizzled its rows in units of 16 bytes.
   __device__ void load(const PipelineState& pipe) {
-    for (int pair = 0; pair < 2; ++pair) {
-      next[pair] = read_quant(pipe, 0, pair);
-      nans[pair][0] = nans[pair][1] = {};
-    }
+    const uint32_t stage = address_of(pipe.data());
     if constexpr (Format::kBits == 4) {
       const unsigned row = lane / 16 * 128 + 16 * warp + lane % 16;
-      const uint32_t start = address_of(pipe.data()) + row * kRowBytes;
+      const uint32_t start = stage + row * kRowBytes + lane % 8 / 2 * 16;
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) load_matrices(words[part], start + (part ^ (lane % 8 / 2)) * 16);
+      for (int part = 0; part < kParts; ++part) load_matrices(words[part], start ^ (part * 16));
+    } else {
+      first_code = stage + (16 * warp + lane / 4) * kRowBytes + lane / 4 * 16 + lane % 4 * 2;
     }
+    for (int pair = 0; pair < 2; ++pair) next[pair] = read_quant(pipe, 0, pair);
   }
 
   // The parts of a stage must be taken in order.
@@ -130,16 +131,31 @@ struct WeightReader {
         low = weight_pair<Format, kScalesSums>(words[part][j % 4], 2 * slice, current[pair], h);
         high = weight_pair<Format, kScalesSums>(words[part][j % 4], 2 * slice + 1, current[pair], h);
       } else {
-        const unsigned row = 128 * pair + 16 * warp + 8 * h + lane / 4;
-        const unsigned chunk = (k / 16) ^ (lane / 4);
-        const uint16_t* codes = reinterpret_cast<const uint16_t*>(pipe.data()) + 64 * row + 8 * chunk + lane % 4;
+        const uint32_t from = (first_code ^ k) + (128 * pair + 8 * h) * kRowBytes;
+        const uint32_t codes[] = {shared_at<uint16_t>(from), shared_at<uint16_t>(from + 8)};
         low = weight_pair<Format, kScalesSums>(codes[0], 0, current[pair], h);
-        high = weight_pair<Format, kScalesSums>(codes[4], 0, current[pair], h);
-        nans[pair][h].see(__byte_perm(codes[0], codes[4], 0x5410));
-        if (k + 16 == kBlockK) low = nans[pair][h].spoil(low);
+        high = weight_pair<Format, kScalesSums>(codes[1], 0, current[pair], h);
+        for (uint32_t two : codes) nans[pair][h].see(two, 0);
       }
     }
     pin_registers<16>(a[0][0]);
+  }
+
+  // After the last K tile, makes NaNs of the sums of each row that had a NaN code. Four lanes have read a row.
+  template <int kWidth>
+  __device__ void spoil(float (&acc)[2][64]) const {
+    if constexpr (Format::kHidesNan) {
+#pragma unroll
+      for (int row = 0; row < 4; ++row) {
+        const int pair = row / 2;
+        const int h = row % 2;
+        const unsigned lanes = __ballot_sync(kAllLanes, nans[pair][h].has_nan());
+        if (__builtin_expect(!lanes, true)) continue;
+        const float term = (lanes >> lane / 4 * 4) % 16 ? NAN : 0.f;
+#pragma unroll
+        for (int i = 0; i < kWidth / 4; ++i) acc[pair][i / 2 * 4 + 2 * h + i % 2] += term;
+      }
+    }
   }
 };
 

@@ -187,13 +187,16 @@ struct MainLoop {
 
   // The A operand for a slice of 16 inputs, from a quarter of the stage.
   template <bool kScalesSums>
-  __device__ static void weight_fragment(const uint32_t (&words)[4], int slice, QuantParams quant, uint32_t (&a)[4]) {
+  __device__ static void weight_fragment(const uint32_t (&words)[4], int slice, QuantParams quant,
+                                         NanWatch<Format> (&nans)[2], uint32_t (&a)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       constexpr int kPairsOfWord = 16 / Format::kBits;
       const int row = i % 2;
       const int pair = 2 * slice + i / 2;
-      a[i] = weight_pair<Format, kScalesSums>(words[pair / kPairsOfWord * 2 + row], pair % kPairsOfWord, quant, row);
+      const uint32_t word = words[pair / kPairsOfWord * 2 + row];
+      a[i] = weight_pair<Format, kScalesSums>(word, pair % kPairsOfWord, quant, row);
+      nans[row].see(word, pair % kPairsOfWord);
     }
   }
 
@@ -215,17 +218,14 @@ struct MainLoop {
     static_for<kLastSlice + 1>([&](const int slice) __attribute__((always_inline)) {
       const bool starts_group = slice % kSlicesOfGroup == 0;
       const bool ends_group = (slice + 1) % kSlicesOfGroup == 0;
-      if (slice % kSlicesOfQuarter == 0) {
-        load_matrices(words, (stage + read_offset) ^ (slice / kSlicesOfQuarter * 32));
-        for (int i = 0; i < 4; ++i) nans[i % 2].see(words[i]);
-      }
+      if (slice % kSlicesOfQuarter == 0) load_matrices(words, (stage + read_offset) ^ (slice / kSlicesOfQuarter * 32));
       if (kGroups > 0 && starts_group) {
         const int index = slice / kSlicesOfGroup;
         if constexpr (kSharesGroups) group = take_from<kScalesSums>(own[index / 4], index % 4);
         else group = prepare<kScalesSums>(read_quant(index));
       }
       uint32_t a[4];
-      weight_fragment<kScalesSums>(words, slice % kSlicesOfQuarter, group.quant, a);
+      weight_fragment<kScalesSums>(words, slice % kSlicesOfQuarter, group.quant, nans, a);
       if (slice == kLastSlice)
         for (int row = 0; row < 2; ++row) a[row] = nans[row].spoil(a[row]);
 
