@@ -31,7 +31,7 @@ EXPERTS = {
     "granite-1b": ["int4", "bf16"],
 }
 TOKENS = [1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192]
-WITHOUT_HOPPER = ("max_streaming_rows", "ampere_group_m")
+WITHOUT_HOPPER = ("max_streaming_rows", "max_streaming_rows_16_bits", "ampere_group_m")
 FACTORS = (2, 4, 16)  # the first that changes a plan
 
 
@@ -50,7 +50,7 @@ class Cell(NamedTuple):
     def time(self) -> float:
         dispatch.forget_plans()
         self.calls[0](*self.batches[0])
-        return time_us(self.calls, self.batches, repeats=3)
+        return time_us(self.calls, self.batches, repeats=2)
 
 
 def _fields(value: Any) -> Any:
@@ -103,7 +103,7 @@ def find_moves(names: list[str], cells: list[Cell]) -> Iterator[Move]:
     defaults = {}
     for name in names:
         is_portable = name in WITHOUT_HOPPER
-        tried = [cell for cell in cells if not is_portable or re.match(r"(qwen3|mixtral)\S* int4 ", cell.name)]
+        tried = [cell for cell in cells if not is_portable or re.match(r"(qwen3|mixtral)\S* (int4|bf16) ", cell.name)]
         with planning_with(name) as tuned:
             value = getattr(tuned, name)
             if is_portable not in defaults:
@@ -123,10 +123,11 @@ def measure(move: Move, most_cells: int) -> dict[str, Any]:
     row = {"name": name, "value": f"{value:g}", "moved_to": f"{moved:g}", "plans_changed": len(changed)}
     times = []
     for cell in changed[:: len(changed) // most_cells + 1]:
-        with planning_with(name, moved):
-            after = cell.time()
-        with planning_with(name):
-            before = cell.time()
+        turns = []
+        for number in (value, moved, moved, value):  # the clock falls as the GPU heats, so neither side goes first
+            with planning_with(name, number):
+                turns.append(cell.time())
+        before, after = (turns[0] + turns[3]) / 2, (turns[1] + turns[2]) / 2
         times.append((after / before, cell.name, before, after))
     for label, pick in (("best", min), ("worst", max)) if times else ():
         _, cell_name, before, after = pick(times)

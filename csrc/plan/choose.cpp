@@ -58,7 +58,8 @@ Choice choose_family(const Problem& problem, const WeightSpec& w, bool has_many_
 
 bool has_many_rows(const Rows& rows, const WeightSpec& first, double later_waves, bool is_gemv, const Target& target) {
   if (target.device.has_hopper_kernels) return repays_hopper(rows, first, later_waves, is_gemv, target);
-  return rows.per_expert > target.tuned.max_streaming_rows;
+  const Heuristics& tuned = target.tuned;
+  return rows.per_expert > (first.is_quantized() ? tuned.max_streaming_rows : tuned.max_streaming_rows_16_bits);
 }
 
 }  // namespace

@@ -10,7 +10,9 @@ struct Heuristics {
   // Which family of kernels. "Rows" are those of an average expert, and a wave is a Hopper tile for each SM.
 
   // Without the Hopper kernel: past these rows arithmetic counts, and the Ampere kernel beats the streaming one.
-  double max_streaming_rows = 24;
+  // The streaming kernel reads a popular expert once for every 32 rows, which costs most in 16 bits.
+  double max_streaming_rows = 40;
+  double max_streaming_rows_16_bits = 24;
   // Past these rows the Hopper kernel repays its start, if the first GEMM fills a wave, and if it does not.
   double hopper_rows_if_full = 2;
   double hopper_rows_if_sparse = 4;
@@ -24,7 +26,7 @@ struct Heuristics {
   double gemv_max_weights_per_sm = 700'000;
   // A block with at most this many tiles of K takes them in halves, which doubles the loads in flight.
   int gemv_halved_tiles = 4;
-  // A block may have this many warps, or twice as many for 8 and 16 bits, even if blocks must then take turns.
+  // A block may have this many warps, or twice as many for 8 bits, even if blocks must then take turns.
   int gemv_block_warps = 8;
 
   // The streaming kernel takes 8 rows at a time up to these rows, and otherwise 32.
@@ -85,7 +87,7 @@ struct Heuristics {
   // Costs in the Ampere and Hopper kernels, in units of one token for 128 inputs. A tile costs this many tokens more
   // than it has. Splitting K costs a launch, and this much for each of a tile's tokens, whose sums go through L2.
   double dense_tile_overhead = 75;
-  double dense_split_overhead = 250;
+  double dense_split_overhead = 125;
   double dense_split_token_cost = 12;
 
   // The whole layer.

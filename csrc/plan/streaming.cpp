@@ -107,7 +107,7 @@ gemv::Config configure_gemv(const GemmProblem& problem, const Target& target) {
   const int blocks = w.n / kWarpN * problem.rows.count() / pairs_in_block;
   const int resident_warps = gemv::max_warps(w.bits()) / ceil_div(blocks, target.device.num_sms);
   const int least_warps = target.tuned.gemv_block_warps;
-  if (block_tiles <= std::max(resident_warps, w.bits() == 4 ? least_warps : 2 * least_warps))
+  if (block_tiles <= std::max(resident_warps, w.bits() == 8 ? 2 * least_warps : least_warps))
     return {.k_per_split = std::min(tile_k, w.k)};
   const int split_k = std::max(1, std::max(least_warps, resident_warps) / pairs_in_block);
   return {.k_per_split = tile_k * ceil_div(k_tiles, split_k)};

@@ -131,6 +131,7 @@ void bind_target(py::module_& module) {
   py::class_<Heuristics>(module, "Heuristics")
       .def(py::init())
       .MOE_TUNED(max_streaming_rows)
+      .MOE_TUNED(max_streaming_rows_16_bits)
       .MOE_TUNED(hopper_rows_if_full)
       .MOE_TUNED(hopper_rows_if_sparse)
       .MOE_TUNED(hopper_min_waves)
