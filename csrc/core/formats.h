@@ -16,6 +16,10 @@ enum class Scaling { kNone, kStatic, kToken, kGroup };
 
 constexpr int kFp8Block = 128;  // the block of block FP8 that the CUDA kernels take, and the group of Scaling::kGroup
 
+// From this architecture one instruction turns two FP8 codes into float16, NaN included. Ada has it too, but runs the
+// PTX of sm_80.
+constexpr int kConvertsFp8From = 90;
+
 struct CodeType {
   std::string_view name;
   Kind kind;

@@ -24,6 +24,8 @@ struct Heuristics {
   // The GEMV kernel saves a few microseconds, until pairs share experts or the work outweighs that.
   double gemv_max_rows = 0.75;
   double gemv_max_weights_per_sm = 700'000;
+  // The same for weights that take little or no decoding: 16 bits, and FP8 where the hardware converts it.
+  double gemv_max_plain_weights_per_sm = 1'400'000;
   // A block with at most this many tiles of K takes them in halves, which doubles the loads in flight.
   int gemv_halved_tiles = 4;
   // A block may have this many warps, or twice as many for 8 bits, even if blocks must then take turns.

@@ -91,8 +91,12 @@ bool prefers_gemv(const ExpertsProblem& problem, const Target& target) {
   if (rows.is_sorted || rows.top_k > gemv::max_warps(4)) return false;
   if (rows.tokens == 1) return true;
   const double weights = double(rows.count()) * (problem.w1.n + problem.w2.k) * problem.w1.k;
-  return weights <= target.tuned.gemv_max_weights_per_sm * target.device.num_sms &&
-         rows.per_expert <= target.tuned.gemv_max_rows && rows.count() <= streaming::kMaxUnsortedPairs;
+  const Heuristics& tuned = target.tuned;
+  const bool is_converted = problem.w1.codes.kind == Kind::kFp8 && target.device.architecture >= kConvertsFp8From;
+  const bool is_decoded = problem.w1.is_quantized() && !is_converted;
+  const double most_per_sm = is_decoded ? tuned.gemv_max_weights_per_sm : tuned.gemv_max_plain_weights_per_sm;
+  return weights <= most_per_sm * target.device.num_sms && rows.per_expert <= tuned.gemv_max_rows &&
+         rows.count() <= streaming::kMaxUnsortedPairs;
 }
 
 // Best is to load a row all at once, unless large blocks then have to take turns.

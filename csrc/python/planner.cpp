@@ -138,6 +138,7 @@ void bind_target(py::module_& module) {
       .MOE_TUNED(hopper_min_wave_bits)
       .MOE_TUNED(gemv_max_rows)
       .MOE_TUNED(gemv_max_weights_per_sm)
+      .MOE_TUNED(gemv_max_plain_weights_per_sm)
       .MOE_TUNED(gemv_halved_tiles)
       .MOE_TUNED(gemv_block_warps)
       .MOE_TUNED(streaming_narrow_rows)

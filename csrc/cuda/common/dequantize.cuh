@@ -150,9 +150,8 @@ __device__ inline uint32_t fp8_bits_as(uint32_t word, int i) {
   return kIsBf16<T> ? (halves << 4) & 0x87f087f0 : (halves << 7) & 0xbf80bf80;
 }
 
-// Whether one instruction turns two FP8 codes into float16, NaN included. Ada has it too, but runs sm_80's PTX.
-#if __CUDA_ARCH__ >= 900
-constexpr bool kConvertsFp8 = true;
+#ifdef __CUDA_ARCH__
+constexpr bool kConvertsFp8 = __CUDA_ARCH__ >= 10 * kConvertsFp8From;
 #else
 constexpr bool kConvertsFp8 = false;
 #endif

@@ -27,9 +27,23 @@ __device__ __forceinline__ void multiply_swapped(float (&acc)[2][64], PipelineSt
   MainLoop::template multiply<kWidth>(acc, pipe, warpgroup);
 }
 
+// A warpgroup whose quads all lie past N only releases the stages, which leaves the SM to the other.
+__device__ inline void pass_over_tile(PipelineState& pipe) {
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < pipe.params.num_k_tiles; ++k_tile) {
+    pipe.full().wait(pipe.parity);
+    pipe.empty().arrive();
+    pipe.advance();
+  }
+}
+
 template <class MainLoop, bool kIsSwapped>
 __device__ __forceinline__ void compute_tile(const Params& params, Tile tile, QueueState queue, PipelineState& pipe,
                                              int warpgroup) {
+  if constexpr (MainLoop::kSkipsEmptyHalf) {
+    static_assert(kIsSwapped && MainLoop::kEachLaneReleases && !MainLoop::kHasGroupScales, "no barrier misses it");
+    if (4 * (tile.n_tile * kQuads + warpgroup * kQuads / 2) >= params.gemm.w.n) return pass_over_tile(pipe);
+  }
   float acc[2][64];
   if constexpr (requires { &MainLoop::multiply_tile; }) MainLoop::multiply_tile(acc, pipe, warpgroup, tile);
   else if constexpr (kIsSwapped) multiply_swapped<MainLoop>(acc, pipe, warpgroup, tile.count);

@@ -44,6 +44,7 @@ struct MainLoopBase {
   static constexpr bool kHasGroupScales = false;   // tokens have a scale for each K tile, which the main loop applies
   static constexpr bool kHasTokenScales = false;   // they have one for all of K, which the epilogue applies
   static constexpr bool kEachLaneReleases = true;  // a stage, as racecheck needs where lanes read it themselves
+  static constexpr bool kSkipsEmptyHalf = false;   // of the last N tile
   static constexpr bool kMayCluster = true;
   static constexpr bool kMaySplitK = false;
   static constexpr float kSumScale = 1.f;

@@ -19,6 +19,7 @@ template <class Format>
 struct DequantMainLoop : MainLoopBase<typename Format::T, typename Format::T, 16 * Format::kBits, 2> {
   using T = typename Format::T;
   static constexpr bool kHasBlocks = Format::kHasBlocks;
+  static constexpr bool kSkipsEmptyHalf = true;
   static constexpr bool kMayCluster = false;
   static constexpr bool kMaySplitK = sm90::may_split_k(sm90::MainLoop::kDequant, kHasBlocks);
   static constexpr int kScaleBytes = WeightReader<Format>::kScaleBytes;
