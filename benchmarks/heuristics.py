@@ -1,7 +1,7 @@
 """The measurement behind each tuned number in `csrc/plan/heuristics.h`, as CSV.
 
 Each number is moved down and up. Of the calls whose plan then changes, a few are timed both ways, and the row gives the
-one that gains most from the move and the one that loses most. A number is right if neither move gains.
+one that gains most from the move and the one that loses most.
 """
 
 import argparse

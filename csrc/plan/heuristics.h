@@ -1,7 +1,7 @@
 // Every tuned number of the planner. None of them can make a result wrong.
 //
-// `python -m benchmarks.heuristics` moves each number down and up, and times the calls whose plan changes. They were
-// tuned on an H100, and those for the Ampere kernel with that card planned as sm_80.
+// `python -m benchmarks.heuristics` moves each number down and up, and times the calls whose plan changes.
+// docs/heuristics.csv has the result on an H100, which is planned as sm_80 for the numbers of the Ampere kernel.
 #pragma once
 
 namespace moe::plan {
