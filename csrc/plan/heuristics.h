@@ -1,7 +1,7 @@
 // Every tuned number of the planner. None of them can make a result wrong.
 //
 // `python -m benchmarks.heuristics` moves each number down and up, and times the calls whose plan changes.
-// docs/heuristics.csv has the result on an H100, which is planned as sm_80 for the numbers of the Ampere kernel.
+// docs/heuristics.csv has the result on a Hopper card, which is planned as sm_80 for the Ampere kernel's numbers.
 #pragma once
 
 namespace moe::plan {
